@@ -1,0 +1,125 @@
+package dueq
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+)
+
+// readBlocks returns a message's envelope block and, if asked, its body block. They must have been written.
+func (s *Store) readBlocks(e *entry, withBody bool) (envelope, body []byte, err error) {
+	at := e.envelopeBlock()
+	if withBody && e.envelopeAt == 0 {
+		both, err := s.segments.read(span{at.at, at.size + e.bodyBlock().size})
+		if err != nil {
+			return nil, nil, err
+		}
+		return both[:at.size:at.size], both[at.size:], nil
+	}
+	if envelope, err = s.segments.read(at); err == nil && withBody {
+		body, err = s.segments.read(e.bodyBlock())
+	}
+	return envelope, body, err
+}
+
+func (s *Store) openEnvelope(e *entry, block []byte, env *envelope) error {
+	if content, ok := openBlock(block, e.id); ok && env.decode(content) == nil {
+		return nil
+	}
+	*env = envelope{}
+	return s.segments.damageAt(e.envelopeBlock().at, fmt.Sprintf("the envelope of message %d does not check", e.id))
+}
+
+func (s *Store) openBody(e *entry, block []byte) ([]byte, error) {
+	if content, ok := openBlock(block, e.id); ok {
+		return content, nil
+	}
+	return nil, s.segments.damageAt(e.bodyAt, fmt.Sprintf("the body of message %d does not check", e.id))
+}
+
+// readInto fills d with a message, without the lock. It returns errMoved if e is out of date.
+func (s *Store) readInto(d *Delivery, q *Queue, e *entry, withBody bool) error {
+	d.ID, d.Queue, d.DeliverAt = e.id, q.name, time.Unix(0, e.due)
+	d.Attempt, d.Redelivered = int(e.failures)+1, e.is(redelivered)
+	envelopeBlock, bodyBlock, err := s.readBlocks(e, withBody)
+	if err != nil {
+		return err
+	}
+	var env envelope
+	if err := s.openEnvelope(e, envelopeBlock, &env); err != nil {
+		return err
+	}
+	d.EnqueuedAt, d.Exchange, d.RoutingKey = time.Unix(0, env.enqueuedAt), env.route.Exchange, env.route.RoutingKey
+	d.Key, d.TTL = env.key, env.ttl
+	d.Deaths, d.firstDeath, d.lastExchange = env.deaths, env.firstDeath, env.lastRoute.Exchange
+	if d.Headers, err = decodeHeaders(env.headers); err != nil {
+		return s.segments.damageAt(e.envelopeBlock().at, fmt.Sprintf("the headers of message %d are malformed", e.id))
+	}
+	if withBody {
+		d.Body, err = s.openBody(e, bodyBlock)
+	}
+	return err
+}
+
+// read is readInto that follows a message when compaction moves it. It
+// returns ErrNotFound if the message has left the queue meanwhile.
+func (s *Store) read(d *Delivery, q *Queue, e entry, withBody bool) error {
+	for {
+		err := s.readInto(d, q, &e, withBody)
+		if !errors.Is(err, errMoved) {
+			return diskError(err)
+		}
+		was := e
+		if err := s.inspect(func() (err error) {
+			e, err = q.find(was.id)
+			return err
+		}); err != nil {
+			return err
+		}
+		if e.bodyAt == was.bodyAt && e.envelopeAt == was.envelopeAt {
+			return s.segments.damageAt(e.bodyAt, fmt.Sprintf("no segment holds message %d", e.id))
+		}
+	}
+}
+
+// block reads under the lock, where the block may still be in a commit. This is
+// the one kind of I/O there: a death must see the envelope that it replaces, or
+// an eviction could not be atomic with the enqueue that causes it.
+func (tx *txn) block(sp span) ([]byte, error) {
+	for _, c := range []*commit{tx.open, tx.writing} {
+		if c != nil && sp.at >= c.position {
+			return append([]byte(nil), c.frame[sp.at-c.position:sp.end()-c.position]...), nil
+		}
+	}
+	b, err := tx.segments.read(sp)
+	if errors.Is(err, syscall.EIO) || errors.Is(err, errMoved) { // one bad sector must not hold up every expiry
+		return nil, tx.segments.damageAt(sp.at, err.Error())
+	}
+	return b, diskError(err)
+}
+
+func (tx *txn) envelopeOf(e *entry) (env envelope, err error) {
+	block, err := tx.block(e.envelopeBlock())
+	if err == nil {
+		err = tx.openEnvelope(e, block, &env)
+	}
+	return env, err
+}
+
+func (tx *txn) bodyOf(e *entry) ([]byte, error) {
+	block, err := tx.block(e.bodyBlock())
+	if err != nil {
+		return nil, err
+	}
+	return tx.openBody(e, block)
+}
+
+// prefetch draws envelopes into the page cache, so that bulk work does not wait for the disk under the lock.
+func (s *Store) prefetch(entries []entry) {
+	for i := range entries {
+		if e := &entries[i]; !e.is(remembered) {
+			_, _, _ = s.readBlocks(e, false) // whoever needs it will meet the error
+		}
+	}
+}

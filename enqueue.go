@@ -1,0 +1,203 @@
+package dueq
+
+import (
+	"cmp"
+	"context"
+	"time"
+)
+
+// Enqueue stores a message, and returns once it is durable. An error other
+// than [ErrOutcomeUnknown] means that nothing was stored. The context is checked
+// first and not again, so its end never leaves the outcome in doubt. The store
+// keeps no reference to m's buffers.
+func (q *Queue) Enqueue(ctx context.Context, m Message) (Receipt, error) {
+	var receipt [1]Receipt
+	if err := q.enqueue(ctx, make([]draft, 0, 1), []Message{m}, receipt[:]); err != nil {
+		return Receipt{}, err
+	}
+	return receipt[0], nil
+}
+
+// EnqueueBatch is Enqueue for up to 1,048,576 messages and 1 GiB, stored all
+// together or not at all. The receipts are in the order of the messages.
+func (q *Queue) EnqueueBatch(ctx context.Context, ms []Message) ([]Receipt, error) {
+	receipts := make([]Receipt, min(len(ms), maxBatchLength))
+	if err := q.enqueue(ctx, nil, ms, receipts); err != nil {
+		return nil, err
+	}
+	return receipts, nil
+}
+
+func (q *Queue) enqueue(ctx context.Context, room []draft, ms []Message, receipts []Receipt) error {
+	drafts, size, err := q.store.opts.prepare(room, ms)
+	if err != nil {
+		return err
+	}
+	d := deposit{queues: []*Queue{q}, drafts: drafts, receipts: receipts, sender: leaseOf(ctx)}
+	err = q.store.admit(ctx, size, d.run)
+	return cmp.Or(err, d.refused)
+}
+
+// A deposit puts each of some messages into each of some queues, all or nothing.
+type deposit struct {
+	queues   []*Queue
+	exchange string
+	drafts   []draft
+	sender   *lease    // of the handler that is enqueueing, or nil
+	receipts []Receipt // queue by queue
+	refused  error     // an answer that stands although dead letters were stored
+}
+
+// growth is how a deposit has changed one queue.
+type growth struct {
+	added    bool // a message that replaced none
+	enlarged bool // a message that replaced a smaller one
+}
+
+func (d *deposit) run(tx *txn) error {
+	d.refused = nil
+	var refusing []int
+	evicting := make([]*Queue, 0, 1)
+	for i, q := range d.queues {
+		g, err := d.add(tx, q, d.receiptsOf(i))
+		switch {
+		case err != nil:
+			return err
+		case g.added && q.config.Overflow == DropHead:
+			evicting = append(evicting, q)
+		case g.added && !q.fits(0, 0), g.enlarged && !q.fitsBytes(0):
+			refusing = append(refusing, i)
+		}
+	}
+	if len(refusing) > 0 {
+		return d.refuse(tx, refusing)
+	}
+	return tx.trim(evicting...)
+}
+
+func (d *deposit) receiptsOf(queue int) []Receipt {
+	return d.receipts[queue*len(d.drafts):][:len(d.drafts)]
+}
+
+func (d *deposit) add(tx *txn, q *Queue, receipts []Receipt) (g growth, err error) {
+	if err := q.gone(); err != nil {
+		return g, err
+	}
+	for i := range d.drafts {
+		m := &d.drafts[i]
+		if err := q.neverFits(int64(len(m.Body))); err != nil {
+			return g, err
+		}
+		e, env, err := d.address(tx, q, m)
+		if err != nil {
+			return g, err
+		}
+		holder, taken := q.holder(m.key)
+		switch {
+		case !taken:
+			g.added = true
+		case !m.Replace && !d.sender.delivers(q, m.Key) && (!holder.is(remembered) || holder.expires > tx.now):
+			receipts[i] = Receipt{holder.id, q.name, time.Unix(0, holder.due), true}
+			continue
+		default:
+			g.added = g.added || holder.is(remembered)
+			g.enlarged = g.enlarged || len(m.Body) > int(holder.bodySize)
+			tx.supersede(&holder)
+		}
+		if err := tx.insert(&e, &env, &m.body, eventEnqueued); err != nil {
+			return g, err
+		}
+		receipts[i] = Receipt{e.id, q.name, time.Unix(0, e.due), false}
+	}
+	return g, nil
+}
+
+// address returns how a message would be stored in q, but for its ID and blocks.
+func (d *deposit) address(tx *txn, q *Queue, m *draft) (e entry, env envelope, err error) {
+	env = envelope{
+		enqueuedAt: tx.now, route: Route{d.exchange, m.RoutingKey}, key: m.Key, headers: m.headers,
+		ttl: m.TTL, lifetime: min(cmp.Or(m.TTL, q.config.TTL), cmp.Or(q.config.TTL, m.TTL)),
+	}
+	if e.due, err = m.when.resolve(tx.now); err == nil {
+		e.expires, err = env.expiry(e.due)
+	}
+	e.bin, e.key, e.turn = q.binNumber, m.key, q.bin.turnAt(e.due)
+	return e, env, err
+}
+
+// expiry returns when a message that first falls due at this time expires, or zero.
+func (env *envelope) expiry(due int64) (int64, error) {
+	if env.lifetime == 0 {
+		return 0, nil
+	}
+	return later(due, env.lifetime, "a TTL")
+}
+
+// insert stores a message under a new ID.
+func (tx *txn) insert(e *entry, env *envelope, b *body, counted event) (err error) {
+	if e.id, err = tx.newID(); err == nil {
+		tx.store(e, env, b)
+		tx.put(e, counted)
+	}
+	return err
+}
+
+// supersede frees the key of its holder, which is going to be replaced.
+func (tx *txn) supersede(holder *entry) {
+	switch {
+	case holder.is(remembered):
+		tx.drop(holder.id, eventNone)
+	case holder.is(inFlight):
+		holder.flags |= superseded
+		holder.key = digest{}
+		tx.put(holder, eventNone)
+	default:
+		tx.drop(holder.id, eventCancelled)
+	}
+}
+
+// refuse takes the deposit back, and keeps dead letters for the refusing queues that ask for them.
+func (d *deposit) refuse(tx *txn, refusing []int) error {
+	tx.rollBack(tx.start)
+	d.refused = d.queues[refusing[0]].errFull()
+	for _, at := range refusing {
+		q := d.queues[at]
+		if q.config.Overflow != RejectPublishDLX {
+			continue
+		}
+		for i, receipt := range d.receiptsOf(at) {
+			if receipt.Duplicate {
+				continue
+			}
+			e, env, err := d.address(tx, q, &d.drafts[i])
+			if e.key = (digest{}); err == nil {
+				err = tx.insert(&e, &env, &d.drafts[i].body, eventNone)
+			}
+			if err == nil {
+				err = tx.kill(q, e, reasonMaxLen, "")
+			}
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// trim evicts from the head of each queue until its limits hold.
+func (tx *txn) trim(queues ...*Queue) error {
+	for _, q := range queues {
+		for !q.fits(0, 0) {
+			head, _ := q.bin.head()
+			e, _ := tx.message(head.id())
+			reason := reasonMaxLen
+			if tx.hasExpired(&e) {
+				reason = reasonExpired
+			}
+			if err := tx.kill(q, e, reason, ""); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,289 @@
+package dueq
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/dueq/dueq/internal/disk"
+)
+
+// A Store is a directory of queues. All its methods, and those of its queues
+// and deliveries, are safe for concurrent use.
+type Store struct {
+	dir      string
+	opts     Options
+	salt     uint32
+	lock     *flock.Flock
+	segments *segmentSet
+	log      *commitLog    // nil if read-only
+	reserve  *disk.Reserve // likewise
+
+	mu sync.Mutex // guards what follows, except where those structs say otherwise
+	state
+	pipeline
+	schedule
+	leaseTable
+	compactor
+	tx      txn
+	scratch []byte
+	nextID  ID
+
+	stopped   bool          // no more deliveries
+	stopping  chan struct{} // closed with stopped: by Shutdown, Close or a failed fsync
+	closing   chan struct{} // closed to end the background goroutines
+	closed    bool
+	released  chan struct{} // closed once no handler's result can be stored any more
+	consumers int           // running Consume calls
+	idle      chan struct{} // closed once stopped and without consumers
+
+	background    sync.WaitGroup
+	closeOnce     sync.Once
+	logs, notices mailbox
+}
+
+// Open opens the store in dir, creating it if there is none, and recovers from
+// a crash if there was one. Nil options are the safe defaults. Only one Store
+// can have a directory at a time; another gets [ErrLocked].
+func Open(dir string, opts *Options) (*Store, error) {
+	s, err := lockStore(dir, opts)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.start(); err != nil {
+		_ = s.closeFiles() // err says more
+		return nil, err
+	}
+	return s, nil
+}
+
+// lockStore returns an empty Store that holds the directory's lock.
+func lockStore(dir string, o *Options) (*Store, error) {
+	opts, err := o.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	if dir == "" {
+		return nil, errorf(ErrInvalid, "the directory's name is empty")
+	}
+	if dir, err = filepath.Abs(dir); err != nil {
+		return nil, diskError(err)
+	}
+	s := &Store{
+		dir: dir, opts: opts,
+		lock:     flock.New(filepath.Join(dir, lockFile), flock.SetPermissions(disk.FilePerm)),
+		segments: &segmentSet{dir: filepath.Join(dir, logDir), files: map[uint64]*os.File{}},
+		stopping: make(chan struct{}), closing: make(chan struct{}),
+		released: make(chan struct{}), idle: make(chan struct{}),
+	}
+	s.state, s.tx.Store = newState(s), s
+	s.schedule = schedule{opened: time.Now(), wakeUp: newAlarm(), flushUp: newAlarm()}
+	s.leases, s.compactionDue = map[ID]*lease{}, make(chan struct{}, 1)
+
+	tryLock := s.lock.TryLock
+	if opts.ReadOnly {
+		var exists bool
+		if exists, err = s.exists(); err == nil && !exists {
+			return nil, errorf(ErrNotFound, "there is no store in %s", dir)
+		}
+		tryLock = s.lock.TryRLock
+	} else {
+		err = opts.fs.MkdirAll(dir)
+	}
+	if err != nil {
+		return nil, diskError(err)
+	}
+	if locked, err := tryLock(); !locked {
+		return nil, cmp.Or(diskError(err), errorf(ErrLocked, "%s is already open", dir))
+	}
+	return s, nil
+}
+
+func (s *Store) start() error {
+	exists, err := s.exists()
+	if err == nil && !exists {
+		err = s.create()
+	}
+	if err != nil {
+		return diskError(err)
+	}
+	tail, err := s.load()
+	if err != nil {
+		return diskError(err)
+	}
+	if len(tail.torn) > 0 {
+		s.idLimit += idBlock // in case the commit that set IDs aside is among the losses
+	}
+	s.nextID, s.writtenIDs, s.syncedIDLimit = s.idLimit, s.idLimit, s.idLimit
+	s.written, s.synced, s.visible = tail.newest.end(), tail.newest.end(), tail.newest.end()
+	s.openCommit(s.written)
+	for _, g := range s.segments.all() {
+		s.logBytes += g.size
+	}
+	s.observe()
+	s.build(s.messages.all())
+	if s.opts.ReadOnly {
+		return nil
+	}
+
+	if err := s.mend(tail); err != nil {
+		return diskError(err)
+	}
+	if err := s.requeueCrashed(); err != nil {
+		return err
+	}
+	s.rearm()
+	s.considerCompaction()
+	s.background.Go(s.runScheduler)
+	s.background.Go(s.runFlusher)
+	s.background.Go(s.runCompactor)
+	return nil
+}
+
+// Err returns nil, or the failure after which the store refuses every write
+// until it is reopened: in practice, a failed fsync.
+func (s *Store) Err() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.failure == nil {
+		return nil
+	}
+	return s.outcomeUnknown()
+}
+
+// Shutdown stops deliveries, waits for running handlers to finish, and closes
+// the store. Handlers can use the store meanwhile. If ctx ends first, Shutdown
+// closes the store at once and returns the context's error.
+func (s *Store) Shutdown(ctx context.Context) error {
+	s.mu.Lock()
+	s.stopDelivering()
+	s.mu.Unlock()
+	err := waitFor(ctx, s.idle)
+	if err == nil {
+		err = waitFor(ctx, s.notices.drained())
+	}
+	if closeErr := s.Close(); closeErr != nil {
+		return errors.Join(err, closeErr)
+	}
+	return err
+}
+
+func waitFor(ctx context.Context, done <-chan struct{}) error {
+	select {
+	case <-done:
+	case <-ctx.Done():
+		if !isClosed(done) {
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
+func (s *Store) stopDelivering() {
+	if !s.stopped {
+		s.stopped = true
+		close(s.stopping)
+		s.noteIdle()
+	}
+	if s.failure != nil {
+		s.markReleased()
+	}
+}
+
+func (s *Store) markReleased() {
+	if !isClosed(s.released) {
+		close(s.released)
+	}
+}
+
+func (s *Store) noteIdle() {
+	if s.stopped && s.consumers == 0 {
+		close(s.idle)
+	}
+}
+
+// Close makes every change durable and releases the directory. Blocked calls
+// and Consume return [ErrClosed]. It does not wait for handlers: their contexts
+// end, and unacked messages go back at no cost of an attempt. Further calls of
+// Close return nil.
+func (s *Store) Close() (err error) {
+	s.closeOnce.Do(func() {
+		close(s.closing)
+		err = s.releaseAll()
+		s.background.Wait()
+		s.compacting.Lock()
+		defer s.compacting.Unlock()
+		if err == nil && s.log != nil && s.log.newest != s.checkpointed {
+			err = s.withSnapshot(func(snap *snapshot) error { return s.checkpoint(snap, nil) })
+		}
+		err = cmp.Or(err, diskError(s.closeFiles()))
+		<-s.logs.drained()
+	})
+	return err
+}
+
+// releaseAll is the store's last transaction.
+func (s *Store) releaseAll() (err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer s.markReleased()
+	s.closed = true
+	s.stopDelivering()
+	if s.opts.ReadOnly {
+		return nil
+	}
+	for range writeTries {
+		if s.failure != nil {
+			return s.outcomeUnknown()
+		}
+		var answer error
+		answer, err = s.runAndUnlock(synced, func(tx *txn) error {
+			if tx.nextID != tx.idLimit {
+				tx.record(&record{kind: recordIDs, entry: entry{id: tx.nextID}})
+			}
+			return tx.releaseLeases()
+		})
+		s.mu.Lock()
+		if err == nil {
+			return answer
+		}
+	}
+	return err
+}
+
+func (s *Store) closeFiles() error {
+	s.syncMu.Lock()
+	defer s.syncMu.Unlock()
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
+	var errs []error
+	if s.log != nil {
+		errs = append(errs, s.log.close())
+	}
+	if s.reserve != nil {
+		errs = append(errs, s.reserve.Close())
+	}
+	s.segments.close()
+	return errors.Join(append(errs, s.lock.Unlock())...)
+}
+
+// logLater logs from under the lock: the Logger may be slow, or use the store.
+func (s *Store) logLater(level slog.Level, msg string, attrs ...slog.Attr) {
+	s.logs.post(func() { s.opts.Logger.LogAttrs(context.Background(), level, msg, attrs...) })
+}
