@@ -1,0 +1,101 @@
+package dueq
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// churn enqueues and acks n messages of 256 bytes, and returns the most that the directory held.
+func churn(t testing.TB, f *fixture, n int) (peak int64) {
+	q := f.q("churn")
+	batch := slices.Repeat([]Message{{Body: make([]byte, 256)}}, 1000)
+	var pending sync.WaitGroup
+	stop := q.consume(ConsumeOptions{Workers: 64}, func(context.Context, *Delivery) error {
+		pending.Done()
+		return nil
+	})
+	for sent := 0; sent < n; sent += len(batch) {
+		pending.Add(len(batch))
+		require.NoError(t, errorOf(q.EnqueueBatch(bg, batch)))
+		if pending.Wait(); sent%5000 == 0 {
+			peak = max(peak, dirSize(t, f.dir))
+		}
+	}
+	require.NoError(t, stop())
+	return peak
+}
+
+func TestOneMessageDueNextYearPinsNothing(t *testing.T) {
+	f := newFixture(t)
+	f.q("churn").send("next year", Message{Delay: 365 * 24 * time.Hour})
+	peak := churn(t, f, effort(300_000, 1_000_000))
+	t.Logf("at most %d MB on disk", peak/1e6)
+	assert.Less(t, dirSize(t, f.dir), int64(64e6))
+	f.crash()
+	assert.Equal(t, []string{"next year"}, f.q("churn").listed(nil))
+}
+
+func TestDiskStaysWithinTwiceTheLiveData(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		const slack = 16 << 10 // 16 segments, as 64 MB is of the real size
+		q, body := f.q("q", QueueConfig{MaxAttempts: Unlimited, Backoff: Steps(0)}), strings.Repeat("x", 256)
+		f.q("loop")
+		f.q("wait", QueueConfig{TTL: time.Second, DeadLetter: Route{RoutingKey: "loop"}})
+		loop := f.q("loop", QueueConfig{DeadLetter: Route{RoutingKey: "wait"}})
+		loop.send("rejected for ever")
+		q.send("retried for ever")
+		var kept []string
+		for i := range 3000 {
+			id := q.send(fmt.Sprint(i, body), Message{Delay: 1000 * time.Hour}).ID
+			if i%3 == 0 { // a survivor in every segment
+				kept = append(kept, fmt.Sprint(i, body))
+			} else {
+				require.NoError(t, errorOf(q.Cancel(bg, id)))
+			}
+			require.NoError(t, q.expect("retried for ever").Nack(bg, nil))
+			require.NoError(t, loop.expect("rejected for ever").Reject(bg, nil))
+			if pass(time.Second); i%100 == 0 {
+				require.Less(t, dirSize(t, f.dir)-2*spareBytes, int64(2*256*len(kept)+slack))
+			}
+		}
+		f.crash()
+		assert.Equal(t, kept, f.q("q").listed(&ListOptions{State: Delayed}))
+		assert.Equal(t, 3001, f.q("q").expect("retried for ever").Attempt)
+		assert.Equal(t, 3000, f.q("loop").expect("rejected for ever").Deaths[0].Count)
+	}, smallSegments, noSyncs)
+}
+
+func TestReadersFollowAMessageThatCompactionMoves(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		q := f.q("q")
+		q.sendAll("a", "b", "gone", "c")
+		var got []string
+		for m, err := range q.List(bg, nil) {
+			require.NoError(t, err)
+			got = append(got, string(m.Body))
+			_, _ = q.Cancel(bg, 3)
+			compactEverything(t, f.Store)
+		}
+		assert.Equal(t, []string{"a", "b", "c"}, got)
+	})
+}
+
+func TestOpenFilesAreBounded(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		for range maxOpenSegments + 10 {
+			f.q("q").send(strings.Repeat("x", 1<<10))
+		}
+		synctest.Wait()
+		assert.Len(t, f.q("q").listed(nil), maxOpenSegments+10)
+		assert.Len(t, f.segments.files, maxOpenSegments)
+	}, smallSegments, noSyncs)
+}
