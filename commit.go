@@ -24,7 +24,6 @@ import (
 type pipeline struct {
 	open    *commit
 	writing *commit // or nil
-	spare   buffers
 
 	writeMu sync.Mutex
 	written int64 // log positions
@@ -47,7 +46,7 @@ type commit struct {
 	position int64
 	firstID  ID   // nextID when it was opened
 	admits   bool // it brings in new messages, so it must leave the reserve alone
-	buffers
+	*buffers
 
 	done atomic.Bool
 	err  error // why it was taken back; valid once done
@@ -58,6 +57,8 @@ type buffers struct {
 	undos   []undo
 	effects []func()
 }
+
+var commitBuffers = sync.Pool{New: func() any { return new(buffers) }}
 
 func (c *commit) empty() bool { return len(c.frame) == frameHeaderSize }
 
@@ -71,9 +72,9 @@ func (c *commit) end() int64 {
 
 // A round is one fsync and the callers who share it.
 type round struct {
-	callers atomic.Int32
-	done    chan struct{}
-	err     error
+	callers       atomic.Int32
+	written, done chan struct{}
+	err           error
 }
 
 // A ticket is what a caller has to wait for. The zero value is nothing.
@@ -81,11 +82,12 @@ type ticket struct {
 	commit *commit
 	round  *round
 	leads  bool
+	rides  bool // it needs only the round's write
 }
 
 func (s *Store) openCommit(position int64) {
-	s.open = &commit{position: position, firstID: s.nextID, buffers: s.spare}
-	s.open.frame, s.spare = beginFrame(s.open.frame), buffers{}
+	s.open = &commit{position: position, firstID: s.nextID, buffers: commitBuffers.Get().(*buffers)}
+	s.open.frame = beginFrame(s.open.frame)
 }
 
 // join returns the ticket for the state as it is now.
@@ -104,6 +106,11 @@ func (s *Store) join(needs durability, changed bool) ticket {
 	} else if needs == ownWritten || end == s.written {
 		return ticket{commit: s.commitWithEffects()}
 	}
+	if s.round != nil && !s.syncing {
+		// Sharing the write that is about to happen also moves a consumer's
+		// work into the fsync, when the processors have nothing else to do.
+		return ticket{commit: s.open, round: s.round, rides: true}
+	}
 	return ticket{commit: s.open}
 }
 
@@ -118,7 +125,7 @@ func (s *Store) commitWithEffects() *commit {
 func (s *Store) joinRound() ticket {
 	t := ticket{commit: s.open, leads: s.round == nil}
 	if t.leads {
-		s.round = &round{done: make(chan struct{})}
+		s.round = &round{written: make(chan struct{}), done: make(chan struct{})}
 	}
 	t.round = s.round
 	return t
@@ -130,6 +137,9 @@ func (s *Store) await(t ticket) error {
 		return nil
 	case t.round == nil:
 		s.write(t.commit)
+		return t.commit.err
+	case t.rides:
+		<-t.round.written
 		return t.commit.err
 	case t.leads:
 		s.lead(t.round)
@@ -154,6 +164,7 @@ func (s *Store) lead(r *round) {
 	last := s.open
 	s.mu.Unlock()
 	s.write(last)
+	close(r.written)
 
 	s.mu.Lock()
 	upTo, idLimit, failure := s.written, s.writtenIDs, s.failure
@@ -256,7 +267,7 @@ func (s *Store) finishWrite(c *commit, idLimit ID) {
 	for _, effect := range c.effects {
 		effect()
 	}
-	s.recycle(c)
+	c.recycle()
 	c.done.Store(true)
 }
 
@@ -273,16 +284,13 @@ func (s *Store) takeBack(failed *commit, err, openErr error) {
 	s.rearm()
 }
 
-func (s *Store) recycle(c *commit) {
-	if cap(c.frame) <= keptBufferSize && cap(c.undos) <= keptUndos {
-		clear(c.undos)
-		clear(c.effects)
-		s.spare = buffers{c.frame, c.undos[:0], c.effects[:0]}
-	}
-	c.buffers = buffers{}
+func (c *commit) recycle() {
+	clear(c.undos)
+	clear(c.effects)
+	c.undos, c.effects = c.undos[:0], c.effects[:0]
+	commitBuffers.Put(c.buffers)
+	c.buffers = nil
 }
-
-const keptUndos = 4096
 
 // fail stops the store for good: after a failed fsync, the kernel may have
 // dropped the pages, and a second fsync would report success.

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // compactor bounds the log's garbage and the time that a restart takes.
@@ -25,7 +26,31 @@ type compactor struct {
 	damaged      bool    // Open would trip over damage that has been dealt with
 	backups      int     // running; they need the segments to stay
 
+	lastLook  look  // at the last pass
+	lookAgain alarm // for work that waits until things calm down
+	postponed bool  // the last pass left copying for later
+	quietAt   int64 // written, when lookAgain last went off
+
 	compacting sync.Mutex // held for a pass, and taken before any other lock
+}
+
+// A look is the log's size at some time.
+type look struct {
+	elapsed       time.Duration
+	live, written int64
+}
+
+// calmTime is how long the compactor waits to see whether a burst is over.
+const calmTime = 250 * time.Millisecond
+
+// draining reports whether, since the last look, the store has been emptying
+// at a rate that leaves nothing within a minute. Then copying is a waste, and
+// waiting costs next to no space.
+func (s *Store) draining() bool {
+	last := s.lastLook
+	s.lastLook = look{s.elapsed, s.liveBytes, s.written}
+	shrunk, share := last.live-s.liveBytes, max(s.elapsed-last.elapsed, calmTime).Minutes()
+	return float64(shrunk) > float64(s.liveBytes)*share && s.written-last.written < shrunk/2
 }
 
 func (s *Store) garbage() int64 { return max(0, s.logBytes-s.liveBytes) }
@@ -42,17 +67,21 @@ func (s *Store) reclaimDue() bool {
 	case s.full.Load():
 		return garbage-s.garbageLeft > max(s.liveBytes/64, spareBytes/2)
 	}
-	return garbage > s.garbageAllowed() && garbage-s.garbageLeft > int64(s.opts.segmentSize)
+	return garbage > s.garbageAllowed() && garbage-s.garbageLeft > max(s.liveBytes/10, int64(s.opts.segmentSize))
 }
 
-// checkpointDue spends about a fifth of the bytes written on checkpoints.
-func (s *Store) checkpointDue() bool {
-	return s.damaged || s.written-s.checkpointed.end() > 4*max(s.recordBytes, int64(s.opts.segmentSize))
+// checkpointDue spends about a fifth of the bytes written on checkpoints. Once
+// the writes have stopped, one costs nobody anything, and it is due sooner.
+func (s *Store) checkpointDue(quiet bool) bool {
+	tail, segment := s.written-s.checkpointed.end(), int64(s.opts.segmentSize)
+	return s.damaged || tail > 4*max(s.recordBytes, segment) || quiet && tail > max(s.recordBytes/2, 2*segment)
 }
 
 func (s *Store) considerCompaction() {
-	if s.reclaimDue() || s.checkpointDue() {
+	if s.reclaimDue() || s.checkpointDue(false) {
 		signal(s.compactionDue)
+	} else if s.postponed || s.checkpointDue(true) {
+		s.lookAgain.within(s.elapsed, calmTime)
 	}
 }
 
@@ -65,33 +94,54 @@ func signal(c chan struct{}) {
 }
 
 func (s *Store) runCompactor() {
+	defer s.lookAgain.timer.Stop()
 	for {
+		quiet := false
 		select {
 		case <-s.closing:
 			return
 		case <-s.compactionDue:
+		case <-s.lookAgain.timer.C:
+			quiet = s.takeAnotherLook()
 		}
-		if err := s.compact(); err != nil && !s.pauseAfter("compaction", err) {
+		if err := s.compact(quiet); err != nil && !s.pauseAfter("compaction", err) {
 			return
 		}
 	}
 }
 
+// takeAnotherLook reports whether nothing has been written since it was last called.
+func (s *Store) takeAnotherLook() (quiet bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.observe()
+	quiet, s.quietAt, s.lookAgain.at = s.quietAt == s.written, s.written, forever
+	if s.postponed && !s.draining() {
+		s.postponed, s.garbageLeft = false, 0
+	}
+	s.considerCompaction()
+	return quiet
+}
+
 // compact does what is due: a checkpoint, the reclaiming of segments, or both.
-func (s *Store) compact() error {
+func (s *Store) compact(quiet bool) error {
 	s.compacting.Lock()
 	defer s.compacting.Unlock()
 	s.mu.Lock()
 	err := s.refusal()
-	reclaim, checkpoint, damaged := s.reclaimDue(), s.checkpointDue(), s.damaged
+	reclaim, checkpoint, damaged, full := s.reclaimDue(), s.checkpointDue(quiet), s.damaged, s.full.Load()
 	before, excess := s.garbage(), s.garbage()-s.garbageAllowed()*3/4
+	if (reclaim || checkpoint) && !s.postponed {
+		s.postponed = s.draining()
+	}
+	if full {
+		excess = before
+	} else if s.postponed {
+		excess = 0
+	}
 	s.mu.Unlock()
 	if err != nil || !reclaim && !checkpoint {
 		return err
-	}
-	full := s.full.Load()
-	if full {
-		excess = before
 	}
 	if damaged || reclaim && full {
 		if err := s.rollLog(); err != nil {
@@ -321,7 +371,7 @@ func (tx *txn) planMoves(from segment, again, todo []ID) (moves []move, rest []I
 
 // readMove copies blocks unchecked, so that any damage stays detectable.
 func (s *Store) readMove(from segment, m *move) (err error) {
-	m.envelope, m.body, err = s.readBlocks(&m.was, from.holds(m.was.bodyBlock()))
+	m.envelope, m.body, err = s.readBlocks(&m.was, from.holds(m.was.bodyBlock()), nil)
 	return err
 }
 

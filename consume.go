@@ -174,6 +174,7 @@ func (c *consumer) exchange(needs durability, op operation) error {
 }
 
 func (c *consumer) handOut() {
+	shareReads(c.taken)
 	c.starting.Add(int32(len(c.taken)))
 	for len(c.idle) < len(c.taken) {
 		w := &worker{jobs: make(chan *lease, 1)}

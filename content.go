@@ -1,21 +1,65 @@
 package dueq
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
+	"sync"
 	"syscall"
 	"time"
 )
 
+// A sharedRead is a stretch of the log with several messages that are being
+// delivered at once. The first worker to need it reads it for all.
+type sharedRead struct {
+	span
+	once  sync.Once
+	bytes []byte // nil if it could not be read in one piece
+}
+
+const (
+	longestSharedRead = 32 << 10
+	widestSharedGap   = 1 << 10
+)
+
+// shareReads joins the reads of leases whose messages are neighbours in the log.
+func shareReads(leases []*lease) {
+	for i := 1; i < len(leases); i++ {
+		prev, l := leases[i-1], leases[i]
+		whole, next := prev.entry.bothBlocks(), l.entry.bothBlocks()
+		if prev.shared != nil {
+			whole = prev.shared.span
+		}
+		if gap := next.at - whole.end(); whole.size == 0 || next.size == 0 || gap < 0 || gap > widestSharedGap || next.end()-whole.at > longestSharedRead {
+			continue
+		}
+		if prev.shared == nil {
+			prev.shared = new(sharedRead)
+		}
+		l.shared, prev.shared.span = prev.shared, span{whole.at, int(next.end() - whole.at)}
+	}
+}
+
+// read returns a copy of a span, from the shared read if there is one that has it.
+func (r *sharedRead) read(set *segmentSet, sp span) ([]byte, error) {
+	if r != nil && r.at <= sp.at && sp.end() <= r.end() {
+		r.once.Do(func() { r.bytes, _ = set.read(r.span) }) // reading alone will meet any error that matters
+		if r.bytes != nil {
+			return bytes.Clone(r.bytes[sp.at-r.at:][:sp.size]), nil
+		}
+	}
+	return set.read(sp)
+}
+
 // readBlocks returns a message's envelope block and, if asked, its body block. They must have been written.
-func (s *Store) readBlocks(e *entry, withBody bool) (envelope, body []byte, err error) {
+func (s *Store) readBlocks(e *entry, withBody bool, shared *sharedRead) (envelope, body []byte, err error) {
 	at := e.envelopeBlock()
-	if withBody && e.envelopeAt == 0 {
-		both, err := s.segments.read(span{at.at, at.size + e.bodyBlock().size})
+	if both := e.bothBlocks(); withBody && both.size > 0 {
+		b, err := shared.read(s.segments, both)
 		if err != nil {
 			return nil, nil, err
 		}
-		return both[:at.size:at.size], both[at.size:], nil
+		return b[:at.size:at.size], b[at.size:], nil
 	}
 	if envelope, err = s.segments.read(at); err == nil && withBody {
 		body, err = s.segments.read(e.bodyBlock())
@@ -42,7 +86,11 @@ func (s *Store) openBody(e *entry, block []byte) ([]byte, error) {
 func (s *Store) readInto(d *Delivery, q *Queue, e *entry, withBody bool) error {
 	d.ID, d.Queue, d.DeliverAt = e.id, q.name, time.Unix(0, e.due)
 	d.Attempt, d.Redelivered = int(e.failures)+1, e.is(redelivered)
-	envelopeBlock, bodyBlock, err := s.readBlocks(e, withBody)
+	var shared *sharedRead
+	if d.lease != nil {
+		shared, d.lease.shared = d.lease.shared, nil // so that keeping d does not keep its neighbours
+	}
+	envelopeBlock, bodyBlock, err := s.readBlocks(e, withBody, shared)
 	if err != nil {
 		return err
 	}
@@ -89,7 +137,7 @@ func (s *Store) read(d *Delivery, q *Queue, e entry, withBody bool) error {
 func (tx *txn) block(sp span) ([]byte, error) {
 	for _, c := range []*commit{tx.open, tx.writing} {
 		if c != nil && sp.at >= c.position {
-			return append([]byte(nil), c.frame[sp.at-c.position:sp.end()-c.position]...), nil
+			return bytes.Clone(c.frame[sp.at-c.position:][:sp.size]), nil
 		}
 	}
 	b, err := tx.segments.read(sp)
@@ -119,7 +167,7 @@ func (tx *txn) bodyOf(e *entry) ([]byte, error) {
 func (s *Store) prefetch(entries []entry) {
 	for i := range entries {
 		if e := &entries[i]; !e.is(remembered) {
-			_, _, _ = s.readBlocks(e, false) // whoever needs it will meet the error
+			_, _, _ = s.readBlocks(e, false, nil) // whoever needs it will meet the error
 		}
 	}
 }

@@ -295,3 +295,19 @@ func TestNewerFormatIsRefused(t *testing.T) {
 		assert.Equal(t, im, readImage(t, dir))
 	})
 }
+
+func TestPaddingAheadOfTheLogIsNoTornTail(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		for f.log.newest.size < longestStretch {
+			f.q("q").send(strings.Repeat("x", 10_000))
+		}
+		want, name := dump(t, f.Store), path.Join(logDir, segmentName(1))
+		require.Len(t, readImage(t, f.dir)[name], 2*longestStretch)
+		f.crash()
+		assert.Equal(t, want, dump(t, f.Store))
+		f.q("q").send("goes right behind the last commit")
+		f.reopen()
+		assert.EqualValues(t, f.log.newest.size, len(readImage(t, f.dir)[name]))
+		assert.Empty(t, f.logged.String())
+	}, noSyncs)
+}

@@ -289,7 +289,7 @@ func (s *Store) tell(letter DeadLetter) {
 
 // quarantine makes a dead letter of a leased message that does not check.
 func (s *Store) quarantine(l *lease, damage *CorruptError) error {
-	if envelope, body, err := s.readBlocks(&l.entry, true); err == nil {
+	if envelope, body, err := s.readBlocks(&l.entry, true, nil); err == nil {
 		kept, _ := s.keepAside(fmt.Sprintf("message-%d", l.entry.id), slices.Concat(envelope, body))
 		s.opts.Logger.Warn("dueq: set a damaged message's bytes aside", "id", l.entry.id, "kept_in", kept)
 	}

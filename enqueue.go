@@ -3,6 +3,7 @@ package dueq
 import (
 	"cmp"
 	"context"
+	"sync"
 	"time"
 )
 
@@ -11,29 +12,47 @@ import (
 // first and not again, so its end never leaves the outcome in doubt. The store
 // keeps no reference to m's buffers.
 func (q *Queue) Enqueue(ctx context.Context, m Message) (Receipt, error) {
-	var receipt [1]Receipt
-	if err := q.enqueue(ctx, make([]draft, 0, 1), []Message{m}, receipt[:]); err != nil {
+	room := enqueueRooms.Get().(*enqueueRoom)
+	defer room.release()
+	room.message[0] = m
+	if err := q.enqueue(ctx, room, room.message[:], room.receipt[:]); err != nil {
 		return Receipt{}, err
 	}
-	return receipt[0], nil
+	return room.receipt[0], nil
+}
+
+// An enqueueRoom saves a single Enqueue from allocating.
+type enqueueRoom struct {
+	queue   [1]*Queue
+	message [1]Message
+	draft   [1]draft
+	receipt [1]Receipt
+}
+
+var enqueueRooms = sync.Pool{New: func() any { return new(enqueueRoom) }}
+
+func (r *enqueueRoom) release() {
+	*r = enqueueRoom{}
+	enqueueRooms.Put(r)
 }
 
 // EnqueueBatch is Enqueue for up to 1,048,576 messages and 1 GiB, stored all
 // together or not at all. The receipts are in the order of the messages.
 func (q *Queue) EnqueueBatch(ctx context.Context, ms []Message) ([]Receipt, error) {
 	receipts := make([]Receipt, min(len(ms), maxBatchLength))
-	if err := q.enqueue(ctx, nil, ms, receipts); err != nil {
+	if err := q.enqueue(ctx, new(enqueueRoom), ms, receipts); err != nil {
 		return nil, err
 	}
 	return receipts, nil
 }
 
-func (q *Queue) enqueue(ctx context.Context, room []draft, ms []Message, receipts []Receipt) error {
-	drafts, size, err := q.store.opts.prepare(room, ms)
+func (q *Queue) enqueue(ctx context.Context, room *enqueueRoom, ms []Message, receipts []Receipt) error {
+	drafts, size, err := q.store.opts.prepare(room.draft[:0], ms)
 	if err != nil {
 		return err
 	}
-	d := deposit{queues: []*Queue{q}, drafts: drafts, receipts: receipts, sender: leaseOf(ctx)}
+	room.queue[0] = q
+	d := deposit{queues: room.queue[:], drafts: drafts, receipts: receipts, sender: leaseOf(ctx)}
 	err = q.store.admit(ctx, size, d.run)
 	return cmp.Or(err, d.refused)
 }

@@ -81,6 +81,15 @@ func (e *entry) envelopeBlock() span {
 	return span{e.bodyAt - int64(size), size}
 }
 
+// bothBlocks returns the span of the envelope and the body, or nothing if they lie apart.
+func (e *entry) bothBlocks() span {
+	if e.envelopeAt != 0 {
+		return span{}
+	}
+	first := e.envelopeBlock()
+	return span{first.at, first.size + e.bodyBlock().size}
+}
+
 // blocks returns where the message is on disk. A remembered key has no blocks.
 func (e *entry) blocks() []span {
 	if e.is(remembered) {

@@ -66,9 +66,10 @@ type runItem struct {
 }
 
 const (
-	runLength   = 512
-	treeDegree  = 32
-	leastGrowth = 32 // of a run's capacity
+	runLength       = 512  // reading splits a run down to at most twice this
+	unreadRunLength = 4096 // inserting lets it grow longer, for a smaller tree
+	treeDegree      = 32
+	leastGrowth     = 32 // of a run's capacity
 )
 
 // presize makes room in an empty timeline for n marks. Inserting them is then
@@ -81,8 +82,10 @@ func (t *timeline) insert(m mark) {
 	for len(r.marks) >= runLength && len(r.marks) == cap(r.marks) {
 		if r.next == nil && r.endsBefore(m) {
 			t.addRun(r, &run{from: m, marks: make([]mark, 0, runLength)})
-		} else {
+		} else if len(r.marks) >= unreadRunLength {
 			t.split(r)
+		} else {
+			break
 		}
 		r = t.runFor(m)
 	}
@@ -261,8 +264,16 @@ func partition(marks []mark, pivot mark) int {
 
 // splitAt starts a new run at r.marks[i], which must divide the lesser marks from the greater.
 func (t *timeline) splitAt(r *run, i int) {
-	t.addRun(r, &run{from: r.marks[i], marks: slices.Clone(r.marks[i:]), sorted: max(0, r.sorted-i)})
-	r.marks, r.sorted = slices.Clone(r.marks[:i]), min(r.sorted, i)
+	t.addRun(r, &run{from: r.marks[i], marks: detach(r.marks[i:]), sorted: max(0, r.sorted-i)})
+	r.marks, r.sorted = detach(r.marks[:i]), min(r.sorted, i)
+}
+
+// detach gives a part of a run memory of its own, unless it is so long that it will be split again.
+func detach(marks []mark) []mark {
+	if len(marks) > unreadRunLength {
+		return slices.Clip(marks)
+	}
+	return slices.Clone(marks)
 }
 
 func (t *timeline) addRun(prev, r *run) {

@@ -14,8 +14,9 @@ import (
 // A lease is one delivery of a message, from the take to the settling. Leases
 // are not stored: a message that the log leaves in flight was held at a crash.
 type lease struct {
-	queue *Queue
-	entry entry // as it was taken
+	queue  *Queue
+	entry  entry // as it was taken
+	shared *sharedRead
 
 	// Guarded by the store's lock.
 	open              bool

@@ -168,7 +168,9 @@ func (s *Store) replaySegment(tail *logTail) error {
 			}
 			if !ok {
 				s.segments.update(tail.newest)
-				tail.torn, err = sc.rest()
+				if tail.torn, err = sc.rest(); isPadding(tail.torn, sc.offset, s.opts.segmentSize) {
+					tail.torn = nil
+				}
 				return err
 			}
 			if f.position >= s.checkpointed.end() {
@@ -184,12 +186,11 @@ func (s *Store) replaySegment(tail *logTail) error {
 
 // replay applies records that were written when the log ended at the given position.
 func (st *state) replay(records []byte, end int64) error {
-	var u undo
+	var u undo // never used, and until the index is built nothing depends on its being fresh
 	return decodeRecords(records, func(r *record) error {
 		if r.kind == recordPut && !r.entry.liesBefore(end) {
 			return fmt.Errorf("message %d lies outside the log", r.entry.id)
 		}
-		u = undo{}
 		return st.apply(r, &u)
 	})
 }
@@ -298,7 +299,7 @@ func (s *Store) cutTornTail(tail *logTail) error {
 	}
 	s.opts.Logger.Warn("dueq: cut a torn tail from the log", "file", s.log.file.Name(),
 		"offset", tail.newest.size, "bytes", len(tail.torn), "kept_in", kept)
-	return s.opts.fs.Truncate(s.log.file, tail.newest.size)
+	return s.log.trim()
 }
 
 // keepAside saves bytes that the store is about to give up, and returns where.

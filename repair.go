@@ -77,7 +77,7 @@ func (v *salvage) copyTo(ctx context.Context, to *Store) error {
 		} else if !r.entry.is(remembered) {
 			v.report.Messages++
 		}
-		if step, size = append(step, r), size+r.entry.footprint(); size >= keptBufferSize/2 {
+		if step, size = append(step, r), size+r.entry.footprint(); size >= moveStepBytes {
 			if err := store(); err != nil {
 				return err
 			}

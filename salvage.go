@@ -162,7 +162,8 @@ func (v *salvage) readLog(ctx context.Context, listing logListing) error {
 				v.replay(&before, f.records, func(*record) {})
 			}
 		}, func(at, end int) {
-			if g.base+int64(end) > v.position || len(v.lost) > 0 {
+			matters := g.base+int64(end) > v.position || len(v.lost) > 0
+			if matters && !isPadding(file[at:end], int64(at), v.opts.segmentSize) {
 				v.problem(path, at, "commits do not check; messages that they acked or cancelled are back")
 				v.doubt(file[at:end])
 			}

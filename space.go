@@ -3,6 +3,7 @@ package dueq
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/dueq/dueq/internal/disk"
 )
@@ -66,7 +67,7 @@ func (s *Store) admit(ctx context.Context, size int64, op operation) (err error)
 			if s.full.Load() {
 				return errorf(ErrDiskFull, "there is no room for new messages in %s", s.dir)
 			}
-			tx.open.admits = true
+			tx.open.admits, tx.open.frame = true, slices.Grow(tx.open.frame, int(size+size/8))
 			return op(tx)
 		})
 		if !errors.Is(err, ErrDiskFull) {
@@ -84,7 +85,7 @@ func (s *Store) makeRoom(size int64) {
 		s.mu.Unlock()
 		return s.hasRoom(need)
 	}
-	if fits() || s.compact() == nil && fits() {
+	if fits() || s.compact(false) == nil && fits() {
 		s.full.Store(false)
 	}
 }

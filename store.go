@@ -85,7 +85,7 @@ func lockStore(dir string, o *Options) (*Store, error) {
 	}
 	s.state, s.tx.Store = newState(s), s
 	s.schedule = schedule{opened: time.Now(), wakeUp: newAlarm(), flushUp: newAlarm()}
-	s.leases, s.compactionDue = map[ID]*lease{}, make(chan struct{}, 1)
+	s.leases, s.compactionDue, s.lookAgain = map[ID]*lease{}, make(chan struct{}, 1), newAlarm()
 
 	tryLock := s.lock.TryLock
 	if opts.ReadOnly {
@@ -231,6 +231,9 @@ func (s *Store) Close() (err error) {
 		defer s.compacting.Unlock()
 		if err == nil && s.log != nil && s.log.newest != s.checkpointed {
 			err = s.withSnapshot(func(snap *snapshot) error { return s.checkpoint(snap, nil) })
+		}
+		if err == nil && s.log != nil {
+			err = diskError(s.log.trim())
 		}
 		err = cmp.Or(err, diskError(s.closeFiles()))
 		<-s.logs.drained()

@@ -97,18 +97,7 @@ func (t *table) put(e *entry) {
 		}
 		p.write(i, e)
 	case i < len(p.rows): // only a rollback or a repair fills a gap
-		t.pages[at] = t.repack(p.base, p.live+1, func(yield func(*entry) bool) {
-			var other entry
-			for j := range p.rows {
-				if j == i {
-					yield(e)
-				}
-				if p.read(j, &other); other.bin != 0 {
-					yield(&other)
-				}
-			}
-		})
-		t.len++
+		t.fillGap(at, i, *e)
 	case len(p.rows) < pageRows && e.id-p.base <= math.MaxUint16:
 		t.writable(at).append(e)
 		t.len++
@@ -116,6 +105,22 @@ func (t *table) put(e *entry) {
 		t.insertPage(at+1, e)
 		t.tidy(at)
 	}
+}
+
+func (t *table) fillGap(at, i int, e entry) {
+	p := t.pages[at]
+	t.pages[at] = t.repack(p.base, p.live+1, func(yield func(*entry) bool) {
+		var other entry
+		for j := range p.rows {
+			if j == i {
+				yield(&e)
+			}
+			if p.read(j, &other); other.bin != 0 {
+				yield(&other)
+			}
+		}
+	})
+	t.len++
 }
 
 func (t *table) insertPage(at int, e *entry) {
@@ -137,7 +142,8 @@ func (t *table) delete(id ID) {
 	p.live--
 	t.len--
 	filling := at == len(t.pages)-1
-	draining := i == len(p.rows)-p.live-1 && p.live > 0 // from the front, so it will soon go as a whole
+	// A page that is being emptied more or less from the front will soon go as a whole.
+	draining := i < len(p.rows)-p.live+pageRows/8 && p.live > pageRows/8
 	if !filling && !draining {
 		t.tidy(at)
 	}
@@ -243,27 +249,40 @@ func (p *page) find(id ID) (int, bool) {
 	if id > last {
 		return n, false
 	}
-	// The row is no further from the last than its ID is, and exactly that far if there are no gaps.
-	low := max(0, n-1-int(last-id))
-	for high := n - 1; p.id(low) < id; {
-		if mid := (low + high) / 2; p.id(mid) < id {
-			low = mid + 1
-		} else {
-			high = mid
-		}
+	// Start where the row would be if the gaps were even. Bisecting would miss the cache at every step.
+	i := n - 1 - int(last-id) // exact, if there are no gaps after it
+	if first := p.id(0); id <= first {
+		i = 0
+	} else if i < 0 || p.id(i) != id {
+		i = max(i, int(id-first)*(n-1)/int(last-first))
 	}
-	return low, p.id(low) == id
+	if p.id(i) == id {
+		return i, true
+	}
+	for p.id(i) < id {
+		i++
+	}
+	for i > 0 && p.id(i-1) >= id {
+		i--
+	}
+	return i, p.id(i) == id
 }
 
+// read and write go field by field: a composite literal would be built on the
+// stack in small stores and copied in large loads, which stalls the processor.
 func (p *page) read(i int, e *entry) {
 	r := &p.rows[i]
 	e.id, e.era = p.id(i), 0
-	e.core = core{r.due, r.bodyAt, r.bodySize, r.envelopeSize, r.bin, r.flags, r.letter}
-	e.rare = rare{p.expires.get(i), p.envelopeAt.get(i), p.key.get(i), p.failures.get(i), p.turn.get(i)}
+	e.due, e.bodyAt, e.bodySize, e.envelopeSize = r.due, r.bodyAt, r.bodySize, r.envelopeSize
+	e.bin, e.flags, e.letter = r.bin, r.flags, r.letter
+	e.expires, e.envelopeAt, e.key = p.expires.get(i), p.envelopeAt.get(i), p.key.get(i)
+	e.failures, e.turn = p.failures.get(i), p.turn.get(i)
 }
 
 func (p *page) write(i int, e *entry) {
-	p.rows[i] = row{e.due, e.bodyAt, e.bodySize, e.envelopeSize, e.bin, e.flags, e.letter, uint16(e.id - p.base)}
+	r := &p.rows[i]
+	r.due, r.bodyAt, r.bodySize, r.envelopeSize = e.due, e.bodyAt, e.bodySize, e.envelopeSize
+	r.bin, r.flags, r.letter, r.offset = e.bin, e.flags, e.letter, uint16(e.id-p.base)
 	p.expires.set(i, e.expires)
 	p.envelopeAt.set(i, e.envelopeAt)
 	p.key.set(i, e.key)

@@ -204,6 +204,8 @@ func (tx *txn) beginBlocks(size int) int64 {
 // frameSlack is room for the records that follow a large body, to save copying it again.
 const frameSlack = 4 << 10
 
+const largestScratch = 64 << 10
+
 // store appends an envelope and, unless b is nil, a body, and points e at them.
 func (tx *txn) store(e *entry, env *envelope, b *body) {
 	tx.scratch = env.appendTo(tx.scratch[:0])
@@ -219,7 +221,7 @@ func (tx *txn) store(e *entry, env *envelope, b *body) {
 	if b != nil {
 		tx.open.frame = appendBlock(tx.open.frame, e.id, b.bytes, b.sum)
 	}
-	if cap(tx.scratch) > keptBufferSize {
+	if cap(tx.scratch) > largestScratch {
 		tx.scratch = nil
 	}
 }

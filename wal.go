@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"github.com/tidwall/wal"
 
@@ -25,11 +26,13 @@ type commitLog struct {
 	segmentSize int
 
 	entries *wal.Log // nil until the next write, after a failure
-	batch   wal.Batch
 	next    uint64  // the index of the next entry
 	newest  segment // the one being written
 	marked  uint64  // the segment that the marker names
 	started int     // segments since entries was opened
+
+	stretchEnd int64        // the offset in newest at which pad decides again
+	syncs      atomic.Int32 // since it last did
 
 	fileMu sync.Mutex
 	file   *os.File // of newest
@@ -44,9 +47,6 @@ const (
 
 	// The library remembers every segment that it has started, until it is reopened.
 	reopenEvery = 4096
-
-	// Buffers larger than this are not kept for the next commit.
-	keptBufferSize = 1 << 20
 )
 
 // A syncError is a failure after which it is unknown what the disk holds.
@@ -84,6 +84,7 @@ func (l *commitLog) append(frame []byte) error {
 	}
 	if err == nil {
 		l.next++
+		l.pad()
 	} else if !isSyncError(err) {
 		if cutErr := l.cutBack(); cutErr != nil {
 			return syncError{errors.Join(err, cutErr)}
@@ -92,18 +93,54 @@ func (l *commitLog) append(frame []byte) error {
 	return err
 }
 
+// The library's own Write would keep a buffer the size of the largest commit for ever.
+var walBatches = sync.Pool{New: func() any { return new(wal.Batch) }}
+
 func (l *commitLog) write(entry []byte) error {
-	l.batch.Clear()
-	l.batch.Write(l.next, entry)
-	err := l.fs.Do(disk.OpWrite, l.file.Name(), func() error { return l.entries.WriteBatch(&l.batch) })
-	if len(entry) > keptBufferSize {
-		l.batch = wal.Batch{}
-	}
+	batch := walBatches.Get().(*wal.Batch)
+	defer walBatches.Put(batch)
+	batch.Clear()
+	batch.Write(l.next, entry)
+	err := l.fs.Do(disk.OpWrite, l.file.Name(), func() error { return l.entries.WriteBatch(batch) })
 	if failed, ok := errors.AsType[*fs.PathError](err); ok && failed.Op == "sync" {
 		return syncError{err}
 	}
 	return err
 }
+
+// pad writes zeros ahead of the log while commits are small and each is synced.
+// An fsync then need not record a new file size, which is a third of its time.
+func (l *commitLog) pad() {
+	end := l.newest.size
+	if end < l.stretchEnd {
+		return
+	}
+	if l.stretchEnd = stretchEnd(end, l.segmentSize); l.syncs.Swap(0) < leastSyncsToPad {
+		return
+	}
+	_ = l.fs.WriteAt(l.file, zeros[:l.stretchEnd-end], end) // nothing depends on it
+}
+
+const (
+	longestStretch  = 256 << 10
+	leastSyncsToPad = 3 // in the stretch before
+)
+
+var zeros [longestStretch]byte
+
+// stretchEnd returns where padding that begins at offset ends. A full segment has none left.
+func stretchEnd(offset int64, segmentSize int) int64 {
+	stretch := int64(min(longestStretch, segmentSize/2))
+	return min((offset/stretch+1)*stretch, int64(segmentSize))
+}
+
+// isPadding reports whether the bytes from offset to a segment's end are what pad wrote.
+func isPadding(rest []byte, offset int64, segmentSize int) bool {
+	return offset+int64(len(rest)) == stretchEnd(offset, segmentSize) && allZero(rest)
+}
+
+// trim cuts the newest segment to its commits. The library would take anything else for entries.
+func (l *commitLog) trim() error { return l.fs.Truncate(l.file, l.newest.size) }
 
 // adopt moves on from a full, synced segment to the one with the given index.
 func (l *commitLog) adopt(full segment, index uint64) error {
@@ -120,7 +157,7 @@ func (l *commitLog) adopt(full segment, index uint64) error {
 	l.newest = segment{index: index, base: full.end()}
 	l.segments.update(full)
 	l.segments.update(l.newest)
-	l.started++
+	l.started, l.stretchEnd = l.started+1, 0
 	if l.entries != nil {
 		_ = l.entries.ClearCache() // of the full segment; fails only on a closed log
 	}
@@ -160,7 +197,7 @@ func (l *commitLog) cutBack() error {
 	if err := l.fs.SyncDir(l.dir); err != nil {
 		return err
 	}
-	if err := l.fs.Truncate(l.file, l.newest.size); err != nil {
+	if err := l.trim(); err != nil {
 		return err
 	}
 	return l.fs.Sync(l.file)
@@ -179,6 +216,9 @@ func (l *commitLog) open() (err error) {
 			return err
 		}
 	}
+	if err := l.trim(); err != nil {
+		return err
+	}
 	l.started = 0
 	l.entries, err = wal.Open(l.segments.dir, &wal.Options{
 		NoSync: true, AllowEmpty: true, SegmentSize: l.segmentSize, SegmentCacheSize: 1,
@@ -193,6 +233,9 @@ func (l *commitLog) roll() error {
 		return nil
 	}
 	l.closeEntries()
+	if err := l.trim(); err != nil {
+		return err
+	}
 	if err := l.sync(); err != nil {
 		return err
 	}
@@ -207,6 +250,7 @@ func (l *commitLog) roll() error {
 
 // sync makes durable all that append had written when sync was called.
 func (l *commitLog) sync() error {
+	l.syncs.Add(1)
 	l.fileMu.Lock()
 	f := l.file
 	l.fileMu.Unlock()

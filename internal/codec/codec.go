@@ -74,6 +74,10 @@ func Int[T integer](c *Coder, v *T) {
 		c.buf = binary.AppendUvarint(c.buf, uint64(*v))
 		return
 	}
+	if len(c.buf) > 0 && c.buf[0] < 0x80 {
+		*v, c.buf = T(c.buf[0]), c.buf[1:]
+		return
+	}
 	u, n := binary.Uvarint(c.buf)
 	if n <= 0 || uint64(T(u)) != u {
 		c.Require(false)
