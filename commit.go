@@ -38,6 +38,7 @@ type pipeline struct {
 	syncedIDLimit ID
 
 	unconfirmed int64 // the end of the last commit for which no caller awaits an fsync
+	fsyncs      Histogram
 	failure     error // set for good by a failed fsync
 }
 
@@ -186,6 +187,9 @@ func (s *Store) lead(r *round) {
 	if needed && s.failure != nil {
 		r.err = s.outcomeUnknown()
 		return
+	}
+	if needed {
+		s.fsyncs.observe(end.Sub(start))
 	}
 	s.synced, s.syncedIDLimit = upTo, idLimit
 	s.reveal(upTo)

@@ -133,15 +133,22 @@ func (d *deposit) add(tx *txn, q *Queue, receipts []Receipt) (g growth, err erro
 
 // address returns how a message would be stored in q, but for its ID and blocks.
 func (d *deposit) address(tx *txn, q *Queue, m *draft) (e entry, env envelope, err error) {
-	env = envelope{
-		enqueuedAt: tx.now, route: Route{d.exchange, m.RoutingKey}, key: m.Key, headers: m.headers,
-		ttl: m.TTL, lifetime: min(cmp.Or(m.TTL, q.config.TTL), cmp.Or(q.config.TTL, m.TTL)),
-	}
-	if e.due, err = m.when.resolve(tx.now); err == nil {
+	err = m.address(&e, &env, d.exchange, q.config.TTL, tx.now)
+	e.bin, e.turn = q.binNumber, q.bin.turnAt(e.due)
+	return e, env, err
+}
+
+// address fills in the entry and envelope of a message that arrives now in a queue with this TTL.
+func (m *draft) address(e *entry, env *envelope, exchange string, ttl time.Duration, now int64) (err error) {
+	env.enqueuedAt, env.route, env.key, env.headers = now, Route{exchange, m.RoutingKey}, m.Key, m.headers
+	env.ttl, env.lifetime = m.TTL, min(cmp.Or(m.TTL, ttl), cmp.Or(ttl, m.TTL))
+	if e.due, err = m.when.resolve(now); err == nil {
 		e.expires, err = env.expiry(e.due)
 	}
-	e.bin, e.key, e.turn = q.binNumber, m.key, q.bin.turnAt(e.due)
-	return e, env, err
+	if e.key = m.key; m.past != nil {
+		m.past.restore(e, env)
+	}
+	return err
 }
 
 // expiry returns when a message that first falls due at this time expires, or zero.

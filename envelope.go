@@ -67,7 +67,7 @@ func (h *history) code(c *codec.Coder) {
 }
 
 func (d *Death) code(c *codec.Coder) {
-	reason, first, last := d.Reason.code(), d.Time.UnixNano(), d.LastTime.UnixNano()
+	reason, first, last := d.Reason.code(), unixNanos(d.Time), unixNanos(d.LastTime)
 	c.String(&d.Queue)
 	codec.Int(c, &reason)
 	codec.Int(c, &d.Count)

@@ -127,6 +127,7 @@ func (tx *txn) lease(q *Queue, e *entry) (*lease, error) {
 	}
 	l.entry = *tx.record(&record{kind: recordTake, entry: entry{id: e.id}})
 	tx.toggleLease(l)
+	q.lateness.observe(time.Duration(tx.now - e.due))
 	if q.bin.ready > 0 {
 		q.wake() // for the next who waits
 	}

@@ -28,6 +28,10 @@ type StoredMessage struct {
 	// Delivery is what a consumer would get. Nobody holds it, so settling it is [ErrStale].
 	Delivery
 	State State
+	// DeadLetter says that it is here because it died. One that was redriven has Deaths, but is none.
+	DeadLetter bool
+	// Replaced says that it was replaced while in flight, and will not be delivered again.
+	Replaced bool
 	// Size is the body's length, also if the body was omitted.
 	Size int
 	// ExpiresAt is when its TTL runs out, or zero.
@@ -113,11 +117,19 @@ func (q *Queue) sight(e *entry) sighting {
 }
 
 func (q *Queue) readStored(seen *sighting, withBody bool) (*StoredMessage, error) {
-	m := &StoredMessage{State: seen.state, Size: int(seen.bodySize), Cursor: cursorOf(seen.place())}
+	m := seen.stored(cursorOf(seen.place()))
+	return m, q.store.read(&m.Delivery, q, seen.entry, withBody)
+}
+
+// stored returns a StoredMessage with all but its Delivery.
+func (seen *sighting) stored(cursor Cursor) *StoredMessage {
+	m := &StoredMessage{
+		State: seen.state, DeadLetter: seen.letter != alive, Replaced: seen.is(superseded), Size: int(seen.bodySize), Cursor: cursor,
+	}
 	if seen.expires != 0 {
 		m.ExpiresAt = time.Unix(0, seen.expires)
 	}
-	return m, q.store.read(&m.Delivery, q, seen.entry, withBody)
+	return m
 }
 
 // List yields the queue's messages in due order without consuming them. It

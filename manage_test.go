@@ -3,6 +3,7 @@ package dueq
 import (
 	"context"
 	"fmt"
+	"maps"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -254,5 +255,57 @@ func TestListResumesAfterACursorWhoseMessageIsGone(t *testing.T) {
 		require.NoError(t, err)
 		restart()
 		assert.Equal(t, bodies[100:], f.q("q").listed(&ListOptions{After: last.Cursor}))
+	})
+}
+
+func TestImportKeepsAMessagesPast(t *testing.T) {
+	inBubble(t, func(t *testing.T, from *fixture) {
+		q := from.q("q", QueueConfig{Backoff: Steps(time.Hour)})
+		q.send("dead", Message{Key: "k", RoutingKey: "r", TTL: time.Hour})
+		require.NoError(t, q.expect("dead").Reject(bg, errBoom))
+		q.send("retried", Message{Key: "k", TTL: 5 * time.Hour, Headers: map[string]string{"a": "b"}})
+		require.NoError(t, q.expect("retried").Nack(bg, nil))
+		q.send("overdue")
+		pass(time.Minute)
+
+		to := newFixture(t)
+		all := func(q testQueue) (ms []StoredMessage) {
+			for m, err := range q.List(bg, nil) {
+				require.NoError(t, err)
+				m.ID, m.Cursor, m.lastExchange = 0, "", ""
+				ms = append(ms, *m)
+			}
+			return ms
+		}
+		for _, name := range []string{"q", "q.dead"} {
+			require.NoError(t, errorOf(to.q(name).Import(bg, all(from.q(name)))))
+			assert.Equal(t, all(from.q(name)), all(to.q(name)))
+		}
+		require.NoError(t, errorOf(to.q("q").CancelKey(bg, "k")))
+		require.NoError(t, errorOf(to.q("q.dead").RedriveAll(bg, nil)))
+		m, err := to.q("q").GetKey(bg, "k")
+		require.NoError(t, err)
+		assert.Equal(t, "r", m.RoutingKey)
+
+		for _, bad := range []StoredMessage{
+			{DeadLetter: true}, {Delivery: Delivery{Attempt: -1}}, {Delivery: Delivery{Deaths: []Death{{Queue: "q", Reason: "bored"}}}},
+		} {
+			require.ErrorIs(t, errorOf(to.q("q").Import(bg, []StoredMessage{bad})), ErrInvalid)
+		}
+	})
+}
+
+func TestDueByAndLateness(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		q := f.q("q")
+		for _, delay := range []time.Duration{0, time.Minute, time.Hour} {
+			q.send("a", Message{Delay: delay})
+		}
+		assert.Equal(t, []int{1, 2, 3}, []int{q.DueBy(time.Time{}), q.DueBy(time.Now().Add(time.Minute)), q.DueBy(time.Now().AddDate(999, 0, 0))})
+		pass(time.Second)
+		q.expect("a")
+		buckets := maps.Collect(q.Lateness().Buckets())
+		assert.Equal(t, []any{1.0, uint64(0), uint64(1)}, []any{q.Lateness().Seconds, buckets[409600*time.Microsecond], buckets[1638400*time.Microsecond]})
+		assert.Equal(t, dirSize(t, f.dir)/1e4, f.Stats().DiskBytes/1e4)
 	})
 }

@@ -108,23 +108,18 @@ type draft struct {
 	body    body
 	headers []byte
 	key     digest
+	past    *StoredMessage // if it is being imported
 }
 
 // prepare checks messages, and returns them as drafts with their total size.
 func (o *Options) prepare(drafts []draft, ms []Message) (_ []draft, total int64, err error) {
-	blame := func(i int, err error) error {
-		if len(ms) > 1 {
-			return errorf(err, "in message %d of the batch", i)
-		}
-		return err
-	}
 	if len(ms) > maxBatchLength {
 		return nil, 0, errorf(ErrTooLarge, "the batch has %d messages; the limit is %d", len(ms), maxBatchLength)
 	}
 	for i := range ms {
 		size, err := ms[i].size(o.MaxMessageSize)
 		if err != nil {
-			return nil, 0, blame(i, err)
+			return nil, 0, blame(err, i, len(ms))
 		}
 		total += int64(size)
 	}
@@ -134,10 +129,18 @@ func (o *Options) prepare(drafts []draft, ms []Message) (_ []draft, total int64,
 	drafts = append(drafts, make([]draft, len(ms))...)
 	for i := range ms {
 		if err := drafts[i].fill(&ms[i], o.DelayLevels); err != nil {
-			return nil, 0, blame(i, err)
+			return nil, 0, blame(err, i, len(ms))
 		}
 	}
 	return drafts, total, nil
+}
+
+// blame adds to an error which of n messages it is about.
+func blame(err error, i, n int) error {
+	if err != nil && n > 1 {
+		return errorf(err, "in message %d of the batch", i)
+	}
+	return err
 }
 
 func (d *draft) fill(m *Message, levels []time.Duration) error {
@@ -148,6 +151,6 @@ func (d *draft) fill(m *Message, levels []time.Duration) error {
 		return err
 	}
 	w, headers, err := m.timing(levels)
-	*d = draft{m, w, bodyOf(m.Body), encodeHeaders(headers), digestOf(m.Key)}
+	*d = draft{m, w, bodyOf(m.Body), encodeHeaders(headers), digestOf(m.Key), nil}
 	return err
 }

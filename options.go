@@ -29,6 +29,8 @@ type Options struct {
 	// ReadOnly opens an existing store for looking only: nothing is delivered,
 	// expired or mended, and calls that would change it return [ErrInvalid].
 	ReadOnly bool
+	// MustExist makes Open return [ErrNotFound] instead of creating a store. ReadOnly implies it.
+	MustExist bool
 
 	// For tests.
 	fs          disk.FS

@@ -22,6 +22,7 @@ type Queue struct {
 	bin      *bin
 	counters [eventCount]int64
 	taken    timeline // the leases, by when they began
+	lateness Histogram
 	deleted  bool
 	unseen   bool // it is in index.unseen
 }

@@ -1,6 +1,9 @@
 package dueq
 
-import "time"
+import (
+	"os"
+	"time"
+)
 
 // Stats describes a queue. Each message counts in exactly one of Delayed, Ready and Unacked.
 type Stats struct {
@@ -84,4 +87,46 @@ func (q *Queue) stats() Stats {
 		stats.OldestUnacked = s.elapsed - time.Duration(first.at)
 	}
 	return stats
+}
+
+// Lateness returns how long after their due time messages were handed out.
+func (q *Queue) Lateness() Histogram {
+	q.store.mu.Lock()
+	defer q.store.mu.Unlock()
+	return q.lateness
+}
+
+// DueBy returns how many of the waiting messages are ready or will be by t.
+func (q *Queue) DueBy(t time.Time) int {
+	s := q.store
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.observe()
+	if q.deleted {
+		return 0
+	}
+	return q.bin.ready + q.bin.timeline.count(after(s.now), after(max(s.now, unixNanos(t))))
+}
+
+// StoreStats describes a store's use of its disk.
+type StoreStats struct {
+	// DiskBytes is about the size of the directory, and LiveBytes the part that the messages need.
+	DiskBytes, LiveBytes int64
+	// DiskFull says that the store has run out of room, and has not taken a message since.
+	DiskFull bool
+	// Fsyncs is how long the log's fsyncs took.
+	Fsyncs Histogram
+}
+
+// Stats returns the store's figures.
+func (s *Store) Stats() StoreStats {
+	var besideLog int64
+	for _, name := range []string{checkpointFile, reserveFile} {
+		if info, err := os.Stat(s.path(name)); err == nil {
+			besideLog += info.Size()
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return StoreStats{s.logBytes + besideLog, s.liveBytes, s.full.Load(), s.fsyncs}
 }

@@ -87,18 +87,20 @@ func lockStore(dir string, o *Options) (*Store, error) {
 	s.schedule = schedule{opened: time.Now(), wakeUp: newAlarm(), flushUp: newAlarm()}
 	s.leases, s.compactionDue, s.lookAgain = map[ID]*lease{}, make(chan struct{}, 1), newAlarm()
 
-	tryLock := s.lock.TryLock
-	if opts.ReadOnly {
+	if opts.ReadOnly || opts.MustExist {
 		var exists bool
 		if exists, err = s.exists(); err == nil && !exists {
 			return nil, errorf(ErrNotFound, "there is no store in %s", dir)
 		}
-		tryLock = s.lock.TryRLock
 	} else {
 		err = opts.fs.MkdirAll(dir)
 	}
 	if err != nil {
 		return nil, diskError(err)
+	}
+	tryLock := s.lock.TryLock
+	if opts.ReadOnly {
+		tryLock = s.lock.TryRLock
 	}
 	if locked, err := tryLock(); !locked {
 		return nil, cmp.Or(diskError(err), errorf(ErrLocked, "%s is already open", dir))

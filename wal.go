@@ -26,10 +26,10 @@ type commitLog struct {
 	segmentSize int
 
 	entries *wal.Log // nil until the next write, after a failure
-	next    uint64  // the index of the next entry
-	newest  segment // the one being written
-	marked  uint64  // the segment that the marker names
-	started int     // segments since entries was opened
+	next    uint64   // the index of the next entry
+	newest  segment  // the one being written
+	marked  uint64   // the segment that the marker names
+	started int      // segments since entries was opened
 
 	stretchEnd int64        // the offset in newest at which pad decides again
 	syncs      atomic.Int32 // since it last did
