@@ -236,13 +236,14 @@ func (s *Store) writeOpenAndUnlock() {
 	c.frame = endFrame(c.frame)
 	s.writing = c
 	s.openCommit(c.end())
-	refusal, idLimit, durable, reserve := s.failure, s.idLimit, s.synced, s.reserveTarget()
+	refusal, idLimit, durable := s.failure, s.idLimit, s.synced
+	floor, target := s.reserveFloor(), s.reserveTarget()
 	s.mu.Unlock()
 
 	var err error
 	if refusal == nil && !c.empty() {
 		sealFrame(c.frame, s.salt, c.position, durable)
-		err = s.appendToLog(c, reserve)
+		err = s.appendToLog(c, floor, target)
 	}
 
 	s.mu.Lock()
@@ -309,13 +310,16 @@ func (s *Store) fail(cause error) {
 
 func (s *Store) outcomeUnknown() error { return errorf(ErrOutcomeUnknown, "%w", s.failure) }
 
-// flush makes everything so far durable, without counting as a caller whom later rounds wait for.
+// flush makes durable all that has been written, and what is waiting to be unless
+// that fails. It does not count as a caller whom later rounds wait for.
 func (s *Store) flush() error {
 	s.mu.Lock()
-	var t ticket
-	if s.open.end() > s.synced {
-		t = s.joinRound()
+	if s.open.end() == s.synced {
+		s.mu.Unlock()
+		return nil
 	}
+	t := s.joinRound()
 	s.mu.Unlock()
-	return s.await(t)
+	_ = s.await(t) // a failed write is its own callers' concern
+	return t.round.err
 }

@@ -6,7 +6,6 @@ import (
 	"io"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
@@ -18,11 +17,11 @@ import (
 // them are never copied.
 type compactor struct {
 	compactionDue chan struct{}
-	full          atomic.Bool // the last word from the disk was that it is full
 
 	logBytes     int64   // in all segments
 	checkpointed segment // the newest at the last checkpoint, as it was then
 	garbageLeft  int64   // by the last pass; no use trying again before there is more
+	leftWhenFull bool    // that pass took all that it could
 	damaged      bool    // Open would trip over damage that has been dealt with
 	backups      int     // running; they need the segments to stay
 
@@ -65,7 +64,10 @@ func (s *Store) reclaimDue() bool {
 	case s.backups > 0:
 		return false
 	case s.full.Load():
-		return garbage-s.garbageLeft > max(s.liveBytes/64, spareBytes/2)
+		if s.leftWhenFull {
+			garbage -= s.garbageLeft
+		}
+		return garbage > max(min(s.liveBytes/64, s.survivorBytes()/4), spareBytes/2)
 	}
 	return garbage > s.garbageAllowed() && garbage-s.garbageLeft > max(s.liveBytes/10, int64(s.opts.segmentSize))
 }
@@ -164,7 +166,9 @@ func (s *Store) compact(quiet bool) error {
 	}
 	freed, err := s.reclaim(victims)
 	s.mu.Lock()
-	s.garbageLeft = max(0, before-freed)
+	if err == nil {
+		s.garbageLeft, s.leftWhenFull = max(0, before-freed), full
+	}
 	reserve := s.reserveTarget()
 	s.considerCompaction()
 	s.mu.Unlock()
@@ -293,7 +297,7 @@ func (s *Store) reclaim(victims []victim) (freed int64, err error) {
 			return freed, ErrClosed
 		}
 		// Half a move would use up the reserve and free nothing.
-		if v.live > 0 && s.full.Load() && !s.hasRoom(v.live) {
+		if v.live > 0 && s.full.Load() && !s.hasRoom(v.live+spareBytes/2) {
 			continue
 		}
 		failure := s.evacuate(v)
@@ -310,10 +314,14 @@ func (s *Store) reclaim(victims []victim) (freed int64, err error) {
 
 func (s *Store) deleteSegment(g segment) error {
 	s.segments.forget(g)
+	if err := s.opts.fs.Remove(s.segments.path(g.index)); err != nil {
+		s.segments.update(g) // for the next pass
+		return diskError(err)
+	}
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.logBytes -= g.size
-	s.mu.Unlock()
-	return diskError(s.opts.fs.Remove(s.segments.path(g.index)))
+	return nil
 }
 
 // A move is a message's blocks on their way to the end of the log.
@@ -409,6 +417,8 @@ func (tx *txn) sweep() {
 				m, ok = b.unacked.first()
 			}
 			if !ok {
+				delete(tx.abandoned, b)
+				tx.open.undos = append(tx.open.undos, undo{restore: func() { tx.assign(b, nil) }})
 				tx.onceWritten(func() { tx.forget(b) })
 				break
 			}

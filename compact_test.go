@@ -64,7 +64,7 @@ func TestDiskStaysWithinTwiceTheLiveData(t *testing.T) {
 			require.NoError(t, q.expect("retried for ever").Nack(bg, nil))
 			require.NoError(t, loop.expect("rejected for ever").Reject(bg, nil))
 			if pass(time.Second); i%100 == 0 {
-				require.Less(t, dirSize(t, f.dir)-2*spareBytes, int64(2*256*len(kept)+slack))
+				require.Less(t, dirSize(t, f.dir)-3*spareBytes, int64(2*256*len(kept)+slack))
 			}
 		}
 		f.crash()

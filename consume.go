@@ -155,6 +155,7 @@ func (c *consumer) collect() {
 
 // exchange stores the results that are in, and runs op in the same commit.
 func (c *consumer) exchange(needs durability, op operation) error {
+	c.queue.store.easeTightness()
 	err := c.queue.store.transact(needs, func(tx *txn) error {
 		for _, w := range c.done {
 			// If this fails, the ack deadline brings the message back.

@@ -311,3 +311,16 @@ func TestPaddingAheadOfTheLogIsNoTornTail(t *testing.T) {
 		assert.Empty(t, f.logged.String())
 	}, noSyncs)
 }
+
+func TestRepairOfAReplacementForARememberedKey(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		q := f.q("q", QueueConfig{DedupWindow: time.Hour})
+		q.send("acked", Message{Key: "k"})
+		q.drain()
+		q.send("victim", Message{Key: "k", Replace: true})
+		q.send("after")
+		report, err := Repair(bg, readImage(t, f.crashImage()).flipText(t, "victim").write(t, t.TempDir()), t.TempDir())
+		require.NoError(t, err)
+		assert.Equal(t, []ID{2}, report.Damaged)
+	})
+}

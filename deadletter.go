@@ -101,7 +101,7 @@ func (h *history) add(d Death) {
 // consumer involved since. Sending it back would make it go round for ever.
 func (h *history) wouldLoop(queue string) bool {
 	for _, d := range h.deaths {
-		if d.Reason == Rejected || d.Reason == DeliveryLimit {
+		if d.Reason == Rejected || d.Attempts > 0 {
 			return false
 		}
 		if d.Queue == queue {
@@ -194,6 +194,9 @@ func (tx *txn) bury(c *corpse) error {
 		return nil
 	}
 
+	if err := tx.needRoom(); err != nil {
+		return err
+	}
 	e := tx.arrival(targets[0], &c.entry, env, c.reason)
 	tx.move(targets[0], &e, env, c.body, died(c.reason))
 	for _, target := range targets[1:] {

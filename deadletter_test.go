@@ -3,6 +3,7 @@ package dueq
 import (
 	"encoding/json"
 	"fmt"
+	"runtime/debug"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -217,4 +218,41 @@ func TestRedriveAll(t *testing.T) {
 		synctest.Wait()
 		assert.Equal(t, []string{"x-never died"}, q.letters().listed(nil))
 	})
+}
+
+func TestOverdueExpiriesHoldNoKeyAndNoRoom(t *testing.T) {
+	for _, check := range []func(*testing.T, testQueue){
+		func(t *testing.T, q testQueue) { assert.False(t, q.send("new", Message{Key: "last"}).Duplicate) },
+		func(t *testing.T, q testQueue) { require.ErrorIs(t, q.RescheduleKey(bg, "last", time.Time{}), ErrNotFound) },
+		func(_ *testing.T, q testQueue) { q.sendAll(make([]string, 20*stepSize)...) },
+	} {
+		inBubble(t, func(t *testing.T, f *fixture) {
+			q := f.q("q", QueueConfig{TTL: time.Second, MaxLength: 20 * stepSize, Overflow: RejectPublish})
+			q.sendAll(make([]string, 20*stepSize-1)...)
+			q.send("old", Message{Key: "last"})
+			f.stepClock(time.Hour)
+			check(t, q)
+		})
+	}
+}
+
+func TestALoopInWhichAConsumerFailedIsNotCut(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		work := f.q("work")
+		f.q("wait", QueueConfig{TTL: time.Minute, DeadLetter: Route{RoutingKey: "work"}})
+		f.q("work", QueueConfig{TTL: time.Second, Backoff: Steps(time.Hour), DeadLetter: Route{RoutingKey: "wait"}}).send("a")
+		require.NoError(t, work.expect("a").Nack(bg, nil))
+		work.expectAfter(61*time.Second, "a")
+	})
+}
+
+func TestEvictionsRoundALoopOfFullQueuesDoNotRecurse(t *testing.T) {
+	const n = 5000
+	f := newFixture(t)
+	a := f.q("a")
+	f.q("b", QueueConfig{MaxLength: n, DeadLetter: Route{RoutingKey: "a"}}).sendAll(make([]string, n)...)
+	f.q("a", QueueConfig{MaxLength: n, DeadLetter: Route{RoutingKey: "b"}}).sendAll(make([]string, n)...)
+	defer debug.SetMaxStack(debug.SetMaxStack(1 << 20))
+	a.send("one too many")
+	assert.Equal(t, 1, a.Dead().Stats().Total+f.q("b").Dead().Stats().Total)
 }

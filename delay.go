@@ -2,7 +2,7 @@ package dueq
 
 import (
 	"maps"
-	"math"
+	"math/big"
 	"regexp"
 	"strconv"
 	"strings"
@@ -89,16 +89,21 @@ func parseDeliveryTime(value string) (int64, error) {
 	return at, nil
 }
 
-// decimal leaves out what else strconv takes: hexadecimal, underscores, Inf and NaN.
-var decimal = regexp.MustCompile(`^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$`)
+// decimal leaves out what else big.Rat takes, such as fractions and hexadecimal, and exponents that cost memory.
+var decimal = regexp.MustCompile(`^[+-]?(\d{1,40}(\.\d{0,40})?|\.\d{1,40})([eE][+-]?\d{1,2})?$`)
 
 // wholeNumber parses a whole number, also in the form of a float, since JSON
 // encoders write them so. Every number of milliseconds that fits a time is exact.
 func wholeNumber(what, text string) (float64, error) {
 	trimmed := strings.TrimSpace(text)
-	n, err := strconv.ParseFloat(trimmed, 64)
-	if err != nil || n != math.Trunc(n) || !decimal.MatchString(trimmed) {
-		return 0, errorf(ErrInvalid, "%s %.40q is not a whole number", what, text)
+	if n, err := strconv.ParseInt(trimmed, 10, 64); err == nil {
+		return float64(n), nil
 	}
-	return n, nil
+	if decimal.MatchString(trimmed) {
+		if exact, ok := new(big.Rat).SetString(trimmed); ok && exact.IsInt() {
+			n, _ := exact.Float64()
+			return n, nil
+		}
+	}
+	return 0, errorf(ErrInvalid, "%s %.40q is not a whole number", what, text)
 }

@@ -41,7 +41,7 @@ func TestBadDelayHeadersAreRefusedByName(t *testing.T) {
 		require.ErrorIs(t, err, ErrInvalid, m.Headers)
 		require.ErrorContains(t, err, cause)
 	}
-	for _, value := range []string{"", "soon", "5s", "1.5", "5,000", "0x10", "1_000", "NaN", "Inf", "1e999"} {
+	for _, value := range []string{"", "soon", "5s", "1.5", "5,000", "0x10", "1_000", "NaN", "Inf", "1e999", "1e-400", "5000.0000000000000001", "10/2"} {
 		refused(Message{Headers: map[string]string{"x-delay": value}}, "x-delay")
 		refused(Message{Headers: map[string]string{"x-opt-delivery-time": value}}, "not a whole number")
 	}

@@ -174,6 +174,7 @@ func (l *lease) whileHeld(needs durability, op operation) error {
 	if l == nil {
 		return errorf(ErrStale, "it did not come from Receive or Consume")
 	}
+	l.queue.store.easeTightness()
 	return l.queue.store.transact(needs, func(tx *txn) error {
 		if err := tx.holds(l); err != nil {
 			return err

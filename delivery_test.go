@@ -181,3 +181,16 @@ func TestMessagesOnTheirLastAttemptAfterACrashRunAlone(t *testing.T) {
 		f.q("a").expectAfter(time.Second, "a2")
 	})
 }
+
+func TestRemovingAHeldBackMessageLetsTheNextOneGo(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		f.q("q", QueueConfig{MaxAttempts: 2}).sendAll("running", "held back", "next")
+		f.q("q").expect("running")
+		id := f.q("q").expect("held back").ID
+		f.crash()
+		q := f.q("q")
+		q.expect("running")
+		time.AfterFunc(time.Second, func() { assert.NoError(t, errorOf(q.Cancel(bg, id))) })
+		q.expectAfter(time.Second, "next")
+	})
+}

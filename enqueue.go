@@ -82,6 +82,8 @@ func (d *deposit) run(tx *txn) error {
 		switch {
 		case err != nil:
 			return err
+		case tx.behind && q.bin.expiring > 0 && !q.fits(0, 0):
+			return errBehind
 		case g.added && q.config.Overflow == DropHead:
 			evicting = append(evicting, q)
 		case g.added && !q.fits(0, 0), g.enlarged && !q.fitsBytes(0):
@@ -112,10 +114,16 @@ func (d *deposit) add(tx *txn, q *Queue, receipts []Receipt) (g growth, err erro
 			return g, err
 		}
 		holder, taken := q.holder(m.key)
+		if taken && !holder.is(inFlight) && tx.hasExpired(&holder) { // and the scheduler has not got to it
+			if err := tx.expire(holder.id); err != nil {
+				return g, err
+			}
+			taken = false
+		}
 		switch {
 		case !taken:
 			g.added = true
-		case !m.Replace && !d.sender.delivers(q, m.Key) && (!holder.is(remembered) || holder.expires > tx.now):
+		case !m.Replace && !d.sender.delivers(q, m.Key):
 			receipts[i] = Receipt{holder.id, q.name, time.Unix(0, holder.due), true}
 			continue
 		default:
@@ -210,10 +218,17 @@ func (d *deposit) refuse(tx *txn, refusing []int) error {
 	return nil
 }
 
-// trim evicts from the head of each queue until its limits hold.
+// trim evicts from the head of each queue until its limits hold. An eviction can
+// overflow the queue that it is routed to; that waits its turn, or a loop of full
+// queues would recurse once for each of their messages.
 func (tx *txn) trim(queues ...*Queue) error {
-	for _, q := range queues {
-		for !q.fits(0, 0) {
+	nested := len(tx.trimming) > 0
+	if tx.trimming = append(tx.trimming, queues...); nested {
+		return nil
+	}
+	defer func() { tx.trimming = tx.trimming[:0] }()
+	for i := 0; i < len(tx.trimming); i++ {
+		for q := tx.trimming[i]; !q.fits(0, 0); {
 			head, _ := q.bin.head()
 			e, _ := tx.message(head.id())
 			reason := reasonMaxLen

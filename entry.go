@@ -109,10 +109,17 @@ func (e *entry) writtenAt() int64 { return max(e.bodyAt, e.envelopeAt) }
 
 // recordSize estimates the size of the entry's record in the log or a checkpoint.
 func (e *entry) recordSize() int64 {
-	if e.rare == (rare{}) {
-		return 28
+	size := int64(28)
+	if e.expires != 0 {
+		size += 8
 	}
-	return 60
+	if e.envelopeAt != 0 || e.failures != 0 {
+		size += 10
+	}
+	if !e.key.isZero() {
+		size += 16
+	}
+	return size
 }
 
 // footprint estimates the log space that the message needs.

@@ -252,3 +252,60 @@ func TestConsumeRidesOutFailingWrites(t *testing.T) {
 		assert.Equal(t, []int{2, 0}, []int{runs, q.Stats().Total})
 	}, g.install)
 }
+
+func TestAFailedFsyncIsTheAnswerToEveryLaterOne(t *testing.T) {
+	g := &gate{op: disk.OpSync}
+	f := newFixture(t, g.install)
+	q := f.q("q")
+	g.set(func() error {
+		g.set(nil) // the kernel tells only the first who asks
+		return syscall.EIO
+	})
+	require.Error(t, f.log.sync())
+	require.ErrorIs(t, errorOf(q.Enqueue(bg, Message{})), ErrOutcomeUnknown)
+}
+
+func TestFlushIsNotFailedBySomebodyElsesWrite(t *testing.T) {
+	g := &gate{op: disk.OpWrite}
+	inBubble(t, func(t *testing.T, f *fixture) {
+		f.mu.Lock()
+		require.NoError(t, errorOf(f.tx.declare("unwritten", nil)))
+		f.mu.Unlock()
+		g.set(func() error { return syscall.EIO })
+		require.NoError(t, f.flush())
+		g.set(nil)
+		assert.Empty(t, f.Queues())
+	}, g.install)
+}
+
+func TestSweepDoesNotSpinBehindAnFsync(t *testing.T) {
+	g := &gate{op: disk.OpSync}
+	inBubble(t, func(t *testing.T, f *fixture) {
+		q := f.q("q")
+		q.send("a")
+		release := make(chan struct{})
+		g.set(func() error {
+			<-release
+			return nil
+		})
+		go func() { assert.NoError(t, errorOf(q.Purge(bg))) }()
+		synctest.Wait() // which would never return if it did
+		close(release)
+		synctest.Wait()
+		assert.Len(t, f.bins, 2)
+	}, g.install)
+}
+
+func TestFailedDeletionOfASegmentIsTriedAgain(t *testing.T) {
+	g := &gate{op: disk.OpRemove}
+	inBubble(t, func(t *testing.T, f *fixture) {
+		g.set(func() error { return syscall.EBUSY })
+		for range 30 {
+			f.q("q").send(strings.Repeat("x", 1000))
+			f.q("q").drain()
+		}
+		g.set(nil)
+		pass(time.Minute)
+		assert.Less(t, dirSize(t, f.segments.dir), int64(8<<10))
+	}, g.install, smallSegments)
+}

@@ -178,7 +178,7 @@ func (c *consumer) run(w *worker, l *lease) {
 	switch err := c.handler(j, &j.delivery); {
 	case err == nil:
 		o = outcome{kind: ack}
-	case c.ctx.Err() != nil && errors.Is(err, c.ctx.Err()), isClosed(s.closing) && errors.Is(err, ErrClosed):
+	case c.ctx.Err() != nil && errors.Is(err, context.Canceled), isClosed(s.closing) && errors.Is(err, ErrClosed):
 		o = outcome{kind: requeue} // the shutdown cut it off
 	default:
 		o = outcomeOf(failure, err)

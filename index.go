@@ -39,6 +39,7 @@ type bin struct {
 	keys     timeline
 
 	waiting, ready int
+	expiring       int   // of the waiting messages
 	bytes          int64 // of the waiting messages' bodies
 	letters        [reasonCount]int64
 	alarm          int64 // no delayed message falls due before this
@@ -85,11 +86,10 @@ func (ix *index) assign(b *bin, q *Queue) {
 	ix.abandoned[b] = true
 }
 
-// forget removes an abandoned bin that is empty.
+// forget removes a bin that has been swept empty.
 func (ix *index) forget(b *bin) {
 	ix.setAlarm(b, never)
 	delete(ix.bins, b.number)
-	delete(ix.abandoned, b)
 	ix.lastBin = nil
 }
 
@@ -161,6 +161,9 @@ func (ix *index) tally(b *bin, e *entry, sign int64) {
 	if e.waiting() {
 		b.waiting += int(sign)
 		b.bytes += sign * int64(e.bodySize)
+		if e.expires != 0 {
+			b.expiring += int(sign)
+		}
 	}
 }
 
@@ -200,6 +203,9 @@ func (ix *index) unplace(b *bin, e *entry) {
 	}
 	if !e.waiting() {
 		return
+	}
+	if e.is(crashed) && b.queue != nil {
+		b.queue.wake() // it may have been holding back those behind it
 	}
 	for i, past := range b.earlier {
 		if past.ready.remove(e.place()) {

@@ -21,6 +21,7 @@ type lease struct {
 	// Guarded by the store's lock.
 	open              bool
 	takenAt, deadline time.Duration // elapsed
+	orphan            bool          // its consumer went with a crash
 	isolated          bool          // a crash left the message on its last attempt
 
 	handler handlerLink
@@ -51,7 +52,7 @@ func (s *Store) toggle(l *lease) {
 		s.deadlines.remove(l.deadlineMark())
 		l.queue.taken.remove(taken)
 	}
-	if !l.entry.is(crashed) {
+	if !l.entry.is(crashed) || l.orphan {
 		return
 	}
 	if s.isolating = l.open && l.isolated; l.open {
@@ -155,6 +156,8 @@ const (
 	unstarted // taken, but no handler saw it
 )
 
+var crashOutcome = outcome{kind: crash, cause: "the process ended while it was in flight"}
+
 // maxCauseLength bounds Death.Cause.
 const maxCauseLength = 1024
 
@@ -246,6 +249,9 @@ func (tx *txn) giveBack(q *Queue, e entry, wait time.Duration, counted event) er
 	if tx.hasExpired(&e) {
 		return tx.kill(q, e, reasonExpired, "")
 	}
+	if err := tx.needRoom(); err != nil {
+		return err
+	}
 	if e.flags &^= inFlight; wait > 0 {
 		e.due, e.turn, e.era = laterOrLatest(tx.now, wait), 0, 0
 	}
@@ -256,6 +262,9 @@ func (tx *txn) giveBack(q *Queue, e entry, wait time.Duration, counted event) er
 var errAckDeadline = errors.New("dueq: the ack deadline passed")
 
 func (tx *txn) timeOut(l *lease) error {
+	if l.orphan {
+		return tx.finish(l, crashOutcome)
+	}
 	tx.onceWritten(func() {
 		tx.logLater(slog.LevelWarn, "dueq: a consumer kept a message past its ack deadline", l.logAttrs()...)
 		l.interrupt(errAckDeadline)

@@ -81,8 +81,11 @@ func (q *Queue) reschedule(ctx context.Context, find finder, at time.Time) error
 		if err != nil {
 			return err
 		}
-		if !e.waiting() {
-			return errorf(ErrNotFound, "message %d is not waiting in queue %q: a consumer has it", e.id, q.name)
+		if !e.waiting() || tx.hasExpired(&e) {
+			return errorf(ErrNotFound, "message %d is not waiting in queue %q: a consumer has it, or it has expired", e.id, q.name)
+		}
+		if err := tx.needRoom(); err != nil {
+			return err
 		}
 		if e.due, e.turn, e.era = due, 0, tx.era; due <= tx.now {
 			e.due, e.turn = tx.now, tx.nextTurn(q)

@@ -306,6 +306,6 @@ func TestDueByAndLateness(t *testing.T) {
 		q.expect("a")
 		buckets := maps.Collect(q.Lateness().Buckets())
 		assert.Equal(t, []any{1.0, uint64(0), uint64(1)}, []any{q.Lateness().Seconds, buckets[409600*time.Microsecond], buckets[1638400*time.Microsecond]})
-		assert.Equal(t, dirSize(t, f.dir)/1e4, f.Stats().DiskBytes/1e4)
+		assert.InDelta(t, dirSize(t, f.dir), f.Stats().DiskBytes, 1000)
 	})
 }

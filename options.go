@@ -60,6 +60,8 @@ func (o *Options) withDefaults() (Options, error) {
 		return opts, errorf(ErrInvalid, "SyncEvery(%v) is negative", opts.Sync.interval)
 	case opts.MaxMessageSize < 0 || opts.MaxMessageSize > largestMessageSize:
 		return opts, errorf(ErrInvalid, "MaxMessageSize %d is not between 0 and %d", opts.MaxMessageSize, largestMessageSize)
+	case opts.Now != nil && opts.Now().Unix() < 0:
+		return opts, errorf(ErrInvalid, "Now returns %v; times before 1970 cannot be stored", opts.Now())
 	case len(opts.DelayLevels) == 0:
 		return opts, errorf(ErrInvalid, "DelayLevels is empty; leave it nil for the default levels")
 	case slices.Min(opts.DelayLevels) < 0:

@@ -183,9 +183,9 @@ func TestClockStepBackHidesAndReordersNothing(t *testing.T) {
 		q := f.q("q")
 		q.send("held")
 		held := q.expect("held")
-		q.send("a", Message{Delay: 10 * time.Second})
+		q.send("a", Message{Delay: 100 * time.Millisecond})
 		q.send("late", Message{Delay: time.Minute})
-		pass(20 * time.Second) // nobody sees a fall due
+		pass(200 * time.Millisecond) // nobody sees a fall due
 		f.stepClock(-time.Hour)
 		q.send("b")
 		q.send("soon", Message{Delay: time.Minute})
@@ -316,7 +316,7 @@ func TestBadConfigsAreRefusedAndCreateNothing(t *testing.T) {
 func TestBadOptionsAreRefused(t *testing.T) {
 	for _, opts := range []Options{
 		{Sync: SyncEvery(-1)}, {MaxMessageSize: -1}, {MaxMessageSize: largestMessageSize + 1},
-		{DelayLevels: []time.Duration{}}, {DelayLevels: []time.Duration{-1}},
+		{Now: func() time.Time { return time.Time{} }}, {DelayLevels: []time.Duration{}}, {DelayLevels: []time.Duration{-1}},
 	} {
 		_, err := Open(t.TempDir(), &opts)
 		require.ErrorIs(t, err, ErrInvalid)

@@ -131,7 +131,7 @@ func TestFullDiskDrainsAndCarriesOn(t *testing.T) {
 				if round == 1 {
 					f.reopen()
 				}
-				require.ErrorIs(t, errorOf(f.q("q").Enqueue(bg, Message{Body: make([]byte, c.body)})), ErrDiskFull)
+				require.ErrorIs(t, errorOf(f.q("q").Enqueue(bg, Message{Body: make([]byte, c.body+spareBytes)})), ErrDiskFull)
 				require.Len(t, f.q("q").drain(), stored)
 				f.q("q").send("the space that it freed is enough")
 				f.q("q").drain()
@@ -174,4 +174,53 @@ func TestDiskThatSomebodyElseFillsAndFrees(t *testing.T) {
 	assert.Equal(t, []string{"in flight", "waiting"}, q.drain())
 	free()
 	require.NoError(t, errorOf(q.Enqueue(bg, large)))
+}
+
+func TestRetriesAndExpiriesCannotUseUpTheRoomForDraining(t *testing.T) {
+	for name, churn := range map[string]func(*fixture, testQueue){
+		"retries": func(_ *fixture, q testQueue) {
+			for range q.Stats().Total {
+				d, err := q.TryReceive(bg)
+				require.NoError(t, err)
+				if err := d.Nack(bg, RetryAfter(nil, time.Nanosecond)); err != nil {
+					require.ErrorIs(t, err, ErrDiskFull)
+					return
+				}
+			}
+		},
+		"expiries": func(f *fixture, q testQueue) {
+			f.stepClock(2 * time.Hour)
+			require.Eventually(t, func() bool { return q.Stats().Total == 0 || f.tight.Load() }, time.Minute, time.Millisecond)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := onTmpfs(t, "4m")
+			stored := len(fillQueue(f.q("q"), 16, func(int) Message { return Message{TTL: time.Hour, Headers: headers} }))
+			fillDisk(t, f.dir)
+			churn(f, f.q("q"))
+			f.reopen()
+			drained := 0
+			require.Eventually(t, func() bool {
+				for _, q := range withDead(f.Queues()) {
+					for d, err := q.TryReceive(bg); err == nil && d.Ack(bg) == nil; d, err = q.TryReceive(bg) {
+						drained++
+					}
+				}
+				return drained == stored
+			}, time.Minute, time.Millisecond)
+		})
+	}
+}
+
+func TestFullDiskReclaimsGarbageThatWasNotWorthItBefore(t *testing.T) {
+	f := onTmpfs(t, "90m")
+	q := f.q("q")
+	for i := range 600 {
+		if id := q.send(strings.Repeat("x", 100_000), Message{Delay: time.Hour}).ID; i%5 > 0 {
+			require.NoError(t, errorOf(q.Cancel(bg, id)))
+		}
+	}
+	require.NoError(t, f.compact(false))
+	fillDisk(t, f.dir)
+	q.send(strings.Repeat("x", 1<<20))
 }

@@ -329,31 +329,30 @@ func (s *Store) resync(tail *logTail) error {
 	return errors.Join(s.log.sync(), s.opts.fs.SyncDir(s.log.dir))
 }
 
-// requeueCrashed counts the crash against every message that was in flight.
+// requeueCrashed counts the crash against every message that was in flight, by
+// giving each a lease that has run out. If there is no room to, the scheduler goes on trying.
 func (s *Store) requeueCrashed() error {
-	var ids []ID
 	for _, q := range s.queues {
 		for m := range q.bin.unacked.ascend(firstMark) {
-			ids = append(ids, m.id())
+			l := &lease{queue: q, orphan: true}
+			s.messages.get(m.id(), &l.entry)
+			s.toggle(l)
 		}
 	}
-	slices.Sort(ids)
-	for step := range slices.Chunk(ids, stepSize) {
-		err := s.transact(ownWritten, func(tx *txn) error {
-			for _, id := range step {
-				e, q := tx.message(id)
-				if err := tx.failAttempt(q, e, outcome{kind: crash, cause: "the process ended while it was in flight"}); err != nil {
-					return err
-				}
-			}
-			return nil
+	if len(s.leases) > 0 {
+		s.opts.Logger.Warn("dueq: recovering messages that were in flight at a crash", "messages", len(s.leases))
+	}
+	for more := len(s.leases) > 0; more; {
+		err := s.transact(confirmed, func(tx *txn) error {
+			err := tx.timedWork()
+			more = len(tx.leases) > 0
+			return err
 		})
-		if err != nil {
+		if errors.Is(err, ErrDiskFull) {
+			break
+		} else if err != nil {
 			return err
 		}
 	}
-	if len(ids) > 0 {
-		s.opts.Logger.Warn("dueq: recovered messages that were in flight at a crash", "messages", len(ids))
-	}
-	return s.flush()
+	return nil
 }

@@ -41,6 +41,9 @@ func (tx *txn) redrive(q *Queue, id ID) error {
 	if size := int64(letter.bodySize); !home.fits(1, size) && (home != q || !letter.waiting()) {
 		return cmp.Or(home.neverFits(size), home.errFull())
 	}
+	if err := tx.needRoom(); err != nil {
+		return err
+	}
 	key := digestOf(env.key)
 	if holder, taken := home.holder(key); taken && !holder.is(remembered) {
 		return errorf(ErrKeyTaken, "message %d in queue %q has the key %.100q", holder.id, home.name, env.key)

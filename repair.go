@@ -33,7 +33,11 @@ func Repair(ctx context.Context, from, to string) (*Report, error) {
 		if err != nil {
 			return err
 		}
-		return errors.Join(v.copyTo(ctx, repaired), repaired.Close())
+		if err := errors.Join(v.copyTo(ctx, repaired), repaired.Close()); err != nil {
+			return err
+		}
+		_, err = Verify(ctx, temp)
+		return err
 	})
 	if err != nil {
 		return nil, err
@@ -170,7 +174,9 @@ func (v *salvage) copyMessage(tx *txn, r *remains) error {
 		q, _ = tx.declare(fmt.Sprintf("recovered-%d", e.bin), nil) // fails only for a config or a dead queue
 	}
 	e.bin = q.binNumber
-	if older, taken := q.holder(e.key); taken { // it is back because its ack was lost
+	if older, taken := q.holder(e.key); taken && older.is(remembered) {
+		tx.drop(older.id, eventNone)
+	} else if taken { // it is back because its ack was lost
 		older.key = digest{}
 		tx.put(&older, eventNone)
 	}

@@ -1,6 +1,7 @@
 package dueq
 
 import (
+	"cmp"
 	"math"
 	"time"
 )
@@ -81,14 +82,14 @@ func (s *Store) untilWork() time.Duration {
 		return 0
 	}
 	wait := forever
-	if due, ok := s.alarms.first(); ok && s.watchers > 0 {
-		wait = s.untilWall(due.at)
-	} else if ok {
-		// Nobody is waiting. Look only so that a later step back cannot hide the message.
-		wait = max(time.Duration(due.at-s.now), clockCheck)
+	if due, ok := s.alarms.first(); ok {
+		// Even if nobody waits: a message must be seen to fall due, or a step back could hide it.
+		if wait = s.untilWall(due.at); s.watchers > 0 {
+			wait = min(wait, clockCheck)
+		}
 	}
 	if expiry, ok := s.expiries.first(); ok {
-		wait = min(wait, s.untilWall(expiry.at))
+		wait = min(wait, s.untilWall(expiry.at), clockCheck)
 	}
 	if deadline, ok := s.deadlines.first(); ok {
 		wait = min(wait, time.Duration(deadline.at)-s.elapsed)
@@ -96,12 +97,12 @@ func (s *Store) untilWork() time.Duration {
 	return max(wait, 0)
 }
 
-// untilWall returns how long to sleep for a time on the wall clock, which may jump or stand still.
+// untilWall returns how long to sleep for a time on the wall clock, which may be standing still.
 func (s *Store) untilWall(at int64) time.Duration {
 	if at <= s.now {
 		return 0
 	}
-	return min(max(time.Duration(at-s.now), s.elapsed-s.wallMoved), clockCheck)
+	return max(time.Duration(at-s.now), s.elapsed-s.wallMoved)
 }
 
 // catchUp does the timed work that is due, so that an operation never sees a
@@ -134,16 +135,17 @@ func (tx *txn) timedWork() (err error) {
 func (s *Store) runScheduler() {
 	for s.sleep(s.wakeUp.timer) {
 		var next []entry
+		var failure error
+		s.easeTightness()
 		err := s.transact(ownWritten, func(tx *txn) error {
 			tx.wakeUp.at = forever
-			tx.sweep()
-			if !tx.behind {
-				return nil
+			if tx.sweep(); tx.behind {
+				failure = tx.try(tx.timedWork) // the sweep stands, since it frees space
+				next = tx.nextToExpire()
 			}
-			err := tx.timedWork()
-			next = tx.nextToExpire()
-			return err
+			return nil
 		})
+		err = cmp.Or(err, failure)
 		s.prefetch(next)
 		if err != nil && !s.pauseAfter("timed work", err) {
 			return

@@ -1,6 +1,7 @@
 package dueq
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -72,14 +73,15 @@ func (set *segmentSet) all() []segment {
 	return slices.Clone(set.list)
 }
 
-// update records the newest segment's size, or adds a newer one.
-func (set *segmentSet) update(newest segment) {
+// update adds a segment, or records its new size.
+func (set *segmentSet) update(g segment) {
 	set.mu.Lock()
 	defer set.mu.Unlock()
-	if n := len(set.list); n > 0 && set.list[n-1].index == newest.index {
-		set.list[n-1] = newest
+	i, ok := slices.BinarySearchFunc(set.list, g.index, func(o segment, index uint64) int { return cmp.Compare(o.index, index) })
+	if ok {
+		set.list[i] = g
 	} else {
-		set.list = append(set.list, newest)
+		set.list = slices.Insert(set.list, i, g)
 	}
 }
 

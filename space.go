@@ -4,34 +4,57 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 
 	"github.com/dueq/dueq/internal/disk"
 )
 
 // A full disk must not stop the store from draining, and draining writes: acks,
-// a checkpoint, the survivors of a segment. So new messages are admitted only
-// while a reserve file holds that much space back, and all other writes may
-// spend it.
-
-// spareBytes is kept on top of every estimate of space.
-const spareBytes = 64 << 10
-
-func (s *Store) reserveTarget() int64 {
-	return spareBytes + s.recordBytes + min(s.logBytes/2, int64(s.opts.segmentSize)*3/2)
+// a checkpoint, the survivors of a segment. So a reserve file holds space back.
+// New messages are admitted only while it is whole. Retries and deaths may use
+// its upper part. The rest, the floor, is for writes that lead to free space.
+type space struct {
+	full  atomic.Bool // the disk has refused a write, and the reserve has not been whole since
+	tight atomic.Bool // and no more than the floor is left
 }
 
-func (s *Store) appendToLog(c *commit, reserve int64) error {
+// spareBytes is kept on top of each estimate of space.
+const spareBytes = 64 << 10
+
+// survivorBytes is the most that emptying one segment has to copy.
+func (s *Store) survivorBytes() int64 { return min(s.logBytes/4, int64(s.opts.segmentSize)*3/4) }
+
+func (s *Store) reserveFloor() int64 { return spareBytes + s.recordBytes + s.survivorBytes() }
+
+func (s *Store) reserveTarget() int64 { return s.reserveFloor() + spareBytes + s.survivorBytes() }
+
+func (s *Store) appendToLog(c *commit, floor, target int64) (err error) {
 	if !c.admits {
-		return s.spend(int64(len(c.frame)), func() error { return s.log.append(c.frame) })
-	}
-	err := s.reserve.Grow(reserve)
-	if err == nil {
+		err = s.spend(int64(len(c.frame)), func() error { return s.log.append(c.frame) })
+	} else if err = s.reserve.Grow(target); err == nil {
 		err = s.log.append(c.frame)
 	}
 	if disk.IsFull(err) {
 		s.full.Store(true)
 	}
+	s.tight.Store(s.full.Load() && !s.hasRoom(floor))
 	return err
+}
+
+// needRoom refuses a change that frees nothing, once only the floor is left.
+// Opening and closing are exempt: they put back no more than was in flight.
+func (tx *txn) needRoom() error {
+	if tx.tight.Load() && tx.running {
+		return errorf(ErrDiskFull, "what room is left in %s is kept for acks, cancels and purges", tx.dir)
+	}
+	return nil
+}
+
+// easeTightness gives a change that needs room its best chance.
+func (s *Store) easeTightness() {
+	if s.tight.Load() {
+		s.makeRoom(0)
+	}
 }
 
 // spend runs a write of about n bytes that may use the reserve.
@@ -54,7 +77,7 @@ func (s *Store) spend(n int64, write func() error) error {
 // hasRoom reports whether n bytes are free, counting the reserve.
 func (s *Store) hasRoom(n int64) bool {
 	free, err := disk.Free(s.dir)
-	return err != nil || free+s.reserve.Size() >= n+spareBytes // if in doubt, a write will tell
+	return err != nil || free+s.reserve.Size() >= n // if in doubt, a write will tell
 }
 
 // admit is update for an operation that brings in about size bytes of messages.
@@ -81,9 +104,11 @@ func (s *Store) admit(ctx context.Context, size int64, op operation) (err error)
 func (s *Store) makeRoom(size int64) {
 	fits := func() bool {
 		s.mu.Lock()
-		need := s.reserveTarget() + size
+		floor, target := s.reserveFloor(), s.reserveTarget()
 		s.mu.Unlock()
-		return s.hasRoom(need)
+		s.tight.Store(s.full.Load() && !s.hasRoom(floor))
+		// The file system's figure knows nothing of quotas, so it takes a write to be sure.
+		return s.hasRoom(target+size+spareBytes) && s.reserve.Grow(target+size) == nil && s.reserve.Shrink(target) == nil
 	}
 	if fits() || s.compact(false) == nil && fits() {
 		s.full.Store(false)

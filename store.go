@@ -32,10 +32,12 @@ type Store struct {
 	schedule
 	leaseTable
 	compactor
+	space
 	tx      txn
 	scratch []byte
 	nextID  ID
 
+	running   bool          // Open has finished, and Close has not begun
 	stopped   bool          // no more deliveries
 	stopping  chan struct{} // closed with stopped: by Shutdown, Close or a failed fsync
 	closing   chan struct{} // closed to end the background goroutines
@@ -141,6 +143,9 @@ func (s *Store) start() error {
 	if err := s.requeueCrashed(); err != nil {
 		return err
 	}
+	s.mu.Lock() // OnDeadLetter may be running already
+	defer s.mu.Unlock()
+	s.running = true
 	s.rearm()
 	s.considerCompaction()
 	s.background.Go(s.runScheduler)
@@ -248,7 +253,7 @@ func (s *Store) releaseAll() (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	defer s.markReleased()
-	s.closed = true
+	s.closed, s.running = true, false
 	s.stopDelivering()
 	if s.opts.ReadOnly {
 		return nil

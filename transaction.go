@@ -22,8 +22,9 @@ const (
 // changes the state at once, so later steps see it.
 type txn struct {
 	*Store
-	needs durability // an operation may raise this
-	start savepoint
+	needs    durability // an operation may raise this
+	start    savepoint
+	trimming []*Queue
 }
 
 // An operation reads and changes the state. If it returns an error, its changes
@@ -38,6 +39,7 @@ func (s *Store) update(ctx context.Context, op operation) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	s.easeTightness()
 	return s.transact(confirmed, op)
 }
 
@@ -63,19 +65,28 @@ func (s *Store) inspect(look func() error) error {
 	return look()
 }
 
+// errBehind means that an operation's answer depends on expiries that are overdue.
+var errBehind = errors.New("timed work must catch up first")
+
 func (s *Store) transact(needs durability, op operation) error {
-	for try := 1; ; try++ {
+	for failures := 0; ; {
 		s.mu.Lock()
 		if err := s.refusal(); err != nil {
 			s.mu.Unlock()
 			return err
 		}
 		answer, err := s.runAndUnlock(needs, op)
-		if err == nil {
+		switch {
+		case err != nil:
+			if failures++; failures == writeTries || errors.Is(err, ErrOutcomeUnknown) {
+				return err
+			}
+		case answer != errBehind: //nolint:errorlint // never wrapped
 			return answer
-		}
-		if try == writeTries || errors.Is(err, ErrOutcomeUnknown) {
-			return err
+		default:
+			if err := s.transact(ownWritten, (*txn).timedWork); err != nil {
+				return err
+			}
 		}
 	}
 }

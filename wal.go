@@ -34,6 +34,11 @@ type commitLog struct {
 	stretchEnd int64        // the offset in newest at which pad decides again
 	syncs      atomic.Int32 // since it last did
 
+	// Linux reports a failed write-back once for each descriptor. So syncs take
+	// turns, and the first failure is the answer to all that follow.
+	syncMu  sync.Mutex
+	syncErr error
+
 	fileMu sync.Mutex
 	file   *os.File // of newest
 }
@@ -200,7 +205,7 @@ func (l *commitLog) cutBack() error {
 	if err := l.trim(); err != nil {
 		return err
 	}
-	return l.fs.Sync(l.file)
+	return l.sync()
 }
 
 // open gets the library ready to append to a segment that is not yet full.
@@ -250,14 +255,19 @@ func (l *commitLog) roll() error {
 
 // sync makes durable all that append had written when sync was called.
 func (l *commitLog) sync() error {
+	l.syncMu.Lock()
+	defer l.syncMu.Unlock()
 	l.syncs.Add(1)
 	l.fileMu.Lock()
 	f := l.file
 	l.fileMu.Unlock()
-	if err := l.fs.Sync(f); !errors.Is(err, os.ErrClosed) {
-		return asSyncError(err)
+	if l.syncErr == nil {
+		// If f is closed, its segment was finished meanwhile, and synced then.
+		if err := l.fs.Sync(f); !errors.Is(err, os.ErrClosed) {
+			l.syncErr = asSyncError(err)
+		}
 	}
-	return nil // the segment was finished meanwhile, and synced then
+	return l.syncErr
 }
 
 // closeEntries ignores the library's closing fsync: any failure that it sees,
