@@ -26,7 +26,7 @@ func (s *Store) Backup(ctx context.Context, w io.Writer) error {
 	s.compacting.Unlock()
 	defer s.addBackups(-1)
 	err := s.withSnapshot(func(snap *snapshot) error {
-		archive := tar.NewWriter(stoppableWriter{stoppableWriter{w, s.closing}, ctx.Done()})
+		archive := tar.NewWriter(stoppableWriter{stoppableWriter{w, s.closing.done}, ctx.Done()})
 		if err := s.writeBackup(archive, *snap); err != nil {
 			return err
 		}

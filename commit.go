@@ -305,6 +305,7 @@ func (s *Store) fail(cause error) {
 	}
 	s.failure = fmt.Errorf("dueq: the store must be reopened: %w", cause)
 	s.stopDelivering()
+	s.released.reach()
 	s.logLater(slog.LevelError, "dueq: storage failed; refusing writes until reopened", slog.Any("error", cause))
 }
 

@@ -100,7 +100,7 @@ func (s *Store) runCompactor() {
 	for {
 		quiet := false
 		select {
-		case <-s.closing:
+		case <-s.closing.done:
 			return
 		case <-s.compactionDue:
 		case <-s.lookAgain.timer.C:
@@ -157,7 +157,7 @@ func (s *Store) compact(quiet bool) error {
 			victims = chooseVictims(snap, excess)
 		}
 		if checkpoint || slices.ContainsFunc(victims, func(v victim) bool { return v.index >= s.checkpointed.index }) {
-			return s.checkpoint(snap, s.closing)
+			return s.checkpoint(snap, s.closing.done)
 		}
 		return nil
 	})
@@ -293,7 +293,7 @@ func chooseVictims(snap *snapshot, excess int64) []victim {
 // reclaim empties and deletes segments, and returns the garbage that went with them.
 func (s *Store) reclaim(victims []victim) (freed int64, err error) {
 	for _, v := range victims {
-		if isClosed(s.closing) {
+		if s.closing.reached() {
 			return freed, ErrClosed
 		}
 		// Half a move would use up the reserve and free nothing.

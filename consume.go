@@ -4,25 +4,50 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"runtime"
-	"slices"
+	"runtime/debug"
 	"sync/atomic"
 	"time"
 )
 
-// Consume runs h on the queue's messages until ctx ends, and takes a message
-// only when a worker is free for it.
-//
-// When ctx ends no new handler starts. Running ones get the ShutdownGrace; then
-// their contexts end, their messages go back at no cost of an attempt, and
-// Consume returns nil even if a handler hangs. It returns [ErrClosed] if the
-// store is shut down or closed first, [ErrNotFound] if the queue is deleted,
-// and the store's Err after a failed fsync.
-//
-// A handler's result is written before its worker gets the next message, and is
-// fsynced within about 10 ms and before Consume returns.
-func (q *Queue) Consume(ctx context.Context, h Handler, opts *ConsumeOptions) error {
+// A source is a queue's side of one call of Consume.
+type source interface {
+	// exchange stores the results of done, and appends up to want new claims to
+	// taken. none says why there are fewer. If err is not nil, nothing has changed.
+	exchange(done, taken []claim, want int) (_ []claim, none, err error)
+	// ready signals that an exchange may now take more.
+	ready() <-chan struct{}
+	// finish stores the last results, and returns once all are durable.
+	finish(done []claim) error
+	// failure returns what has stopped the store for good, if anything.
+	failure() error
+}
+
+// A consumer is one call of Consume. Its goroutine deals with the source for
+// all the workers, so that one write can cover many results and many takes.
+type consumer struct {
+	ConsumeOptions
+	*queueIdentity
+	source    source
+	handler   Handler
+	ctx, base context.Context // base has ctx's values, and outlives it
+
+	workers, idle []*worker // started when first needed
+	done          []*worker // whose results are still to be stored
+	finished      chan *worker
+	starting      atomic.Int32 // jobs that their workers have not yet picked up
+
+	results, taken []claim // reused
+}
+
+type worker struct {
+	jobs  chan claim
+	claim claim // its job, until the result is stored; only the consumer's goroutine uses this
+}
+
+func (q *queueIdentity) consume(ctx context.Context, src source, h Handler, opts *ConsumeOptions) error {
 	o, err := opts.withDefaults()
 	if err != nil {
 		return err
@@ -30,102 +55,37 @@ func (q *Queue) Consume(ctx context.Context, h Handler, opts *ConsumeOptions) er
 	if h == nil {
 		return errorf(ErrInvalid, "the handler is nil")
 	}
-	s := q.store
-	if err := s.addConsumer(); err != nil {
-		return err
+	defer q.life.addConsumers(-1)
+	if !q.life.addConsumers(+1) {
+		return cmp.Or(src.failure(), ErrClosed)
 	}
-	defer s.removeConsumer()
 	c := &consumer{
-		ConsumeOptions: o, queue: q, handler: h, ctx: ctx, base: context.WithoutCancel(ctx),
+		ConsumeOptions: o, queueIdentity: q, source: src, handler: h, ctx: ctx, base: context.WithoutCancel(ctx),
 		finished: make(chan *worker, o.Workers),
 	}
 	defer c.dismiss()
-	err = c.dispatch()
-	q.wake() // in case this call used up the token
+	if err = c.dispatch(); ctx.Err() != nil && errors.Is(err, ErrClosed) {
+		err = nil
+	}
 	windErr := c.windDown()
-	if failure := s.Err(); failure != nil {
-		return failure
-	}
-	if ctx.Err() != nil && (err == nil || errors.Is(err, ErrClosed)) {
-		return windErr
-	}
-	return cmp.Or(err, windErr)
-}
-
-func (s *Store) addConsumer() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	switch {
-	case s.failure != nil && !s.closed:
-		return s.outcomeUnknown()
-	case s.stopped:
-		return ErrClosed
-	case s.opts.ReadOnly:
-		return s.refusal()
-	}
-	s.consumers++
-	s.watchers++
-	return nil
-}
-
-func (s *Store) removeConsumer() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.consumers--
-	s.watchers--
-	s.noteIdle()
-}
-
-// A consumer is one call of Consume. Its goroutine does the store's side for
-// all the workers, so that one write covers many results and many takes.
-type consumer struct {
-	ConsumeOptions
-	queue     *Queue
-	handler   Handler
-	ctx, base context.Context // base has ctx's values, and outlives it
-
-	workers  []*worker    // started when first needed
-	idle     []*worker    //
-	done     []*worker    // whose results are still to be stored
-	finished chan *worker // on their way to done
-	taken    []*lease
-	starting atomic.Int32 // jobs that their workers have not yet picked up
-}
-
-type worker struct {
-	jobs  chan *lease
-	lease *lease // its job, until the result is stored; only the consumer's goroutine uses this
+	<-q.life.logs.drained()
+	return cmp.Or(src.failure(), err, windErr)
 }
 
 func (c *consumer) busy() int { return len(c.workers) - len(c.idle) - len(c.done) }
 
 func (c *consumer) dispatch() error {
-	s := c.queue.store
 	for c.ctx.Err() == nil {
-		var none error
-		if err := c.exchange(ownWritten, func(tx *txn) error {
-			for c.taken, none = c.taken[:0], nil; len(c.taken) < c.Workers-c.busy() && none == nil; {
-				var l *lease
-				if l, none = tx.take(c.queue); l != nil {
-					c.taken = append(c.taken, l)
-				}
-			}
-			return nil
-		}); err != nil {
-			none, c.taken = err, c.taken[:0]
-		}
-		c.handOut()
-
 		var ready <-chan struct{}
 		var retry <-chan time.Time
-		switch {
+		switch none := c.exchange(c.Workers - c.busy()); {
 		case none == nil: // every worker is busy
 		case errors.Is(none, ErrEmpty), errors.Is(none, errNotYet):
-			ready = c.queue.signal
-		case errors.Is(none, ErrClosed), errors.Is(none, ErrNotFound), s.Err() != nil:
+			ready = c.source.ready()
+		case errors.Is(none, ErrClosed), errors.Is(none, ErrNotFound), errors.Is(none, ErrInvalid), c.source.failure() != nil:
 			return none
 		default:
-			s.opts.Logger.Error("dueq: Consume cannot go on; trying again", "queue", c.queue.name, "error", none)
+			c.life.logger.Error("dueq: Consume cannot go on; trying again", "queue", c.name, "error", none)
 			retry = time.After(retryPause)
 		}
 		select {
@@ -134,7 +94,7 @@ func (c *consumer) dispatch() error {
 		case <-ready:
 		case <-retry:
 		case <-c.ctx.Done():
-		case <-s.stopping:
+		case <-c.life.stopping.done:
 			return ErrClosed
 		}
 		c.collect()
@@ -153,92 +113,127 @@ func (c *consumer) collect() {
 	}
 }
 
-// exchange stores the results that are in, and runs op in the same commit.
-func (c *consumer) exchange(needs durability, op operation) error {
-	c.queue.store.easeTightness()
-	err := c.queue.store.transact(needs, func(tx *txn) error {
-		for _, w := range c.done {
-			// If this fails, the ack deadline brings the message back.
-			if err := tx.try(func() error { return tx.release(w.lease) }); err != nil {
-				tx.logLater(slog.LevelError, "dueq: cannot settle a delivery", append(w.lease.logAttrs(), slog.Any("error", err))...)
-			}
-		}
-		return op(tx)
-	})
-	if err == nil {
-		for _, w := range c.done {
-			w.lease = nil
-		}
-		c.idle, c.done = append(c.idle, c.done...), c.done[:0]
+// exchange stores the results that are in, and hands out up to want messages. It returns why it handed out fewer.
+func (c *consumer) exchange(want int) error {
+	c.results = c.results[:0]
+	for _, w := range c.done {
+		c.results = append(c.results, w.claim)
 	}
-	return err
+	taken, none, err := c.source.exchange(c.results, c.taken[:0], want)
+	if err != nil {
+		return err
+	}
+	for _, w := range c.done {
+		w.claim = nil
+	}
+	c.idle, c.done, c.taken = append(c.idle, c.done...), c.done[:0], taken
+	c.handOut()
+	return none
 }
 
 func (c *consumer) handOut() {
-	shareReads(c.taken)
 	c.starting.Add(int32(len(c.taken)))
 	for len(c.idle) < len(c.taken) {
-		w := &worker{jobs: make(chan *lease, 1)}
+		w := &worker{jobs: make(chan claim, 1)}
 		c.workers, c.idle = append(c.workers, w), append(c.idle, w)
 		go c.work(w)
 	}
 	rest := len(c.idle) - len(c.taken)
 	for i, w := range c.idle[rest:] {
-		w.lease = c.taken[i]
-		w.jobs <- w.lease
+		w.claim = c.taken[i]
+		w.jobs <- w.claim
 	}
 	c.idle = c.idle[:rest]
-	clear(c.taken)
 }
 
-var errGraceOver = errors.New("dueq: the shutdown grace ran out")
-
-// windDown waits for the running handlers, and settles every lease.
+// windDown waits for the running handlers, and settles every claim.
 func (c *consumer) windDown() error {
-	s := c.queue.store
-	stop, graceOver := c.ctx.Done(), (<-chan time.Time)(nil)
-	for waiting := true; waiting && c.busy() > 0; {
+	stop, graceOver, cause := c.ctx.Done(), (<-chan time.Time)(nil), error(nil)
+	for cause == nil && c.busy() > 0 {
+		_ = c.exchange(0) // finish tries again
 		select {
 		case w := <-c.finished:
 			c.done = append(c.done, w)
 			c.collect()
-			_ = c.exchange(ownWritten, func(*txn) error { return nil }) // the last exchange tries again
 		case <-stop:
 			stop, graceOver = nil, time.After(c.ShutdownGrace)
 		case <-graceOver:
-			waiting = false
-		case <-s.released:
-			c.interrupt(cmp.Or(s.Err(), ErrClosed))
-			return nil
+			cause = errGraceOver
+		case <-c.life.released.done:
+			cause = cmp.Or(c.source.failure(), ErrClosed)
 		}
 	}
-	// The results are fixed before the handlers hear of it, or an error
-	// that the interruption causes would count as a failed attempt.
-	c.done = slices.DeleteFunc(slices.Clone(c.workers), func(w *worker) bool { return w.lease == nil })
-	for _, w := range c.done {
-		if w.lease.handler.abandon() {
-			s.opts.Logger.LogAttrs(c.base, slog.LevelWarn, "dueq: a handler outlasted the shutdown grace", w.lease.logAttrs()...)
-			defer w.lease.handler.end(errGraceOver)
+	var last []claim
+	for _, w := range c.workers {
+		if w.claim == nil {
+			continue
 		}
+		// The result is fixed before the handler hears of it, or the error that
+		// the interruption causes would count as a failed attempt.
+		link := w.claim.link()
+		if _, running := link.result(); running && errors.Is(cause, errGraceOver) {
+			link.log(slog.LevelWarn, "a handler outlasted the shutdown grace")
+		}
+		link.end(cause)
+		last = append(last, w.claim)
 	}
-	err := c.exchange(synced, func(*txn) error { return nil })
+	err := c.source.finish(last)
 	if errors.Is(err, ErrClosed) {
-		<-s.released // Close stores the results
+		<-c.life.released.done // Close stores the results
 		return nil
 	}
 	return err
 }
 
-func (c *consumer) interrupt(cause error) {
-	for _, w := range c.workers {
-		if w.lease != nil {
-			w.lease.handler.end(cause)
-		}
-	}
-}
-
 func (c *consumer) dismiss() {
 	for _, w := range c.workers {
 		close(w.jobs)
+	}
+}
+
+// work runs one worker's jobs.
+func (c *consumer) work(w *worker) {
+	exited := true
+	defer func() {
+		if exited { // by runtime.Goexit
+			go c.work(w)
+		}
+	}()
+	for held := range w.jobs {
+		c.starting.Add(-1)
+		c.run(w, held)
+	}
+	exited = false
+}
+
+func (c *consumer) run(w *worker, held claim) {
+	ctx, cancel := context.WithCancelCause(c.base)
+	j, o := &job{Context: ctx, link: held.link()}, outcome{kind: failure, cause: "the handler called runtime.Goexit"}
+	defer func() {
+		if v := recover(); v != nil {
+			o = outcomeOf(failure, fmt.Errorf("panic: %v", v))
+			j.link.log(slog.LevelError, "a handler panicked", slog.String("panic", fmt.Sprint(v)), slog.String("stack", string(debug.Stack())))
+		}
+		j.link.finish(o)
+		cancel(nil)
+		held.handled()
+		c.finished <- w
+	}()
+
+	err := held.load(&j.delivery)
+	if err != nil && !errors.Is(err, ErrStale) && !errors.Is(err, ErrClosed) {
+		j.link.log(slog.LevelError, "cannot read a message", slog.Any("error", err))
+	}
+	if err != nil || isClosed(c.ctx.Done()) || c.life.stopping.reached() || !j.link.begin(cancel, j.delivery.Key) {
+		o = outcome{kind: unstarted}
+		return
+	}
+	switch err := c.handler(j, &j.delivery); {
+	case err == nil:
+		o = outcome{kind: ack}
+	case c.ctx.Err() != nil && errors.Is(err, context.Canceled), c.life.closing.reached() && errors.Is(err, ErrClosed):
+		o = outcome{kind: requeue} // the shutdown cut it off
+	default:
+		o = outcomeOf(failure, err)
 	}
 }

@@ -236,3 +236,23 @@ func TestConcurrentLoadDeliversEachMessageOnceAndLeaksNothing(t *testing.T) {
 		require.NoError(t, f.Close())
 	}
 }
+
+func TestHandlerKeepsItsDeadlineAfterItsDeliveryIsSettled(t *testing.T) {
+	for _, settle := range []func(*Queue, *Delivery) error{
+		func(_ *Queue, d *Delivery) error { return d.Ack(bg) },
+		func(q *Queue, d *Delivery) error { return q.Redrive(bg, d.ID) },
+	} {
+		inBubble(t, func(t *testing.T, f *fixture) {
+			f.q("q").send("a")
+			require.NoError(t, f.q("q").expect("a").Reject(bg, nil))
+			dead, start, ended := f.q("q").letters(), time.Now(), make(chan time.Duration, 1)
+			defer dead.consume(ConsumeOptions{}, func(ctx context.Context, d *Delivery) error {
+				assert.NoError(t, settle(dead.Queue, d))
+				<-ctx.Done()
+				ended <- time.Since(start)
+				return nil
+			})()
+			assert.Equal(t, defaultAckTimeout, <-ended)
+		})
+	}
+}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"sync"
 	"syscall"
-	"time"
 )
 
 // A sharedRead is a stretch of the log with several messages that are being
@@ -83,13 +82,8 @@ func (s *Store) openBody(e *entry, block []byte) ([]byte, error) {
 }
 
 // readInto fills d with a message, without the lock. It returns errMoved if e is out of date.
-func (s *Store) readInto(d *Delivery, q *Queue, e *entry, withBody bool) error {
-	d.ID, d.Queue, d.DeliverAt = e.id, q.name, time.Unix(0, e.due)
-	d.Attempt, d.Redelivered = int(e.failures)+1, e.is(redelivered)
-	var shared *sharedRead
-	if d.lease != nil {
-		shared, d.lease.shared = d.lease.shared, nil // so that keeping d does not keep its neighbours
-	}
+func (s *Store) readInto(d *Delivery, q *Queue, e *entry, withBody bool, shared *sharedRead) error {
+	d.describe(q.name, e)
 	envelopeBlock, bodyBlock, err := s.readBlocks(e, withBody, shared)
 	if err != nil {
 		return err
@@ -98,10 +92,7 @@ func (s *Store) readInto(d *Delivery, q *Queue, e *entry, withBody bool) error {
 	if err := s.openEnvelope(e, envelopeBlock, &env); err != nil {
 		return err
 	}
-	d.EnqueuedAt, d.Exchange, d.RoutingKey = time.Unix(0, env.enqueuedAt), env.route.Exchange, env.route.RoutingKey
-	d.Key, d.TTL = env.key, env.ttl
-	d.Deaths, d.firstDeath, d.lastExchange = env.deaths, env.firstDeath, env.lastRoute.Exchange
-	if d.Headers, err = decodeHeaders(env.headers); err != nil {
+	if d.unpack(&env) != nil {
 		return s.segments.damageAt(e.envelopeBlock().at, fmt.Sprintf("the headers of message %d are malformed", e.id))
 	}
 	if withBody {
@@ -112,9 +103,9 @@ func (s *Store) readInto(d *Delivery, q *Queue, e *entry, withBody bool) error {
 
 // read is readInto that follows a message when compaction moves it. It
 // returns ErrNotFound if the message has left the queue meanwhile.
-func (s *Store) read(d *Delivery, q *Queue, e entry, withBody bool) error {
+func (s *Store) read(d *Delivery, q *Queue, e entry, withBody bool, shared *sharedRead) error {
 	for {
-		err := s.readInto(d, q, &e, withBody)
+		err := s.readInto(d, q, &e, withBody, shared)
 		if !errors.Is(err, errMoved) {
 			return diskError(err)
 		}

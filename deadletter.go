@@ -158,21 +158,29 @@ func (tx *txn) checkBody(c *corpse) ([]byte, error) {
 	return content, err
 }
 
-func (tx *txn) bury(c *corpse) error {
-	q, env := c.from, &c.envelope
-	past, key := env.history, env.route.RoutingKey
-	if env.route == (Route{}) {
-		key = q.name
+// recordDeath adds the death to the history, and returns the routing key that the message goes on with.
+func (c *corpse) recordDeath(queue string, at int64) (key string) {
+	env, now := &c.envelope, time.Unix(0, at)
+	if key = env.route.RoutingKey; env.route == (Route{}) {
+		key = queue
 	}
-	now := time.Unix(0, tx.now)
-	env.deaths = slices.Clone(env.deaths)
-	env.lastRoute = env.route
+	env.deaths, env.lastRoute = slices.Clone(env.deaths), env.route
 	env.add(Death{
-		Queue: q.name, Reason: reasons[c.reason], Count: 1, Time: now, LastTime: now,
+		Queue: queue, Reason: reasons[c.reason], Count: 1, Time: now, LastTime: now,
 		Exchange: env.route.Exchange, RoutingKeys: []string{key}, OriginalTTL: env.ttl,
 		Attempts: int(c.entry.failures), Cause: c.cause,
 	})
+	return key
+}
 
+func (c *corpse) notice() DeadLetter {
+	return DeadLetter{ID: c.entry.id, Key: c.envelope.key, Death: c.envelope.deaths[0]}
+}
+
+func (tx *txn) bury(c *corpse) error {
+	q, env := c.from, &c.envelope
+	past := env.history
+	key := c.recordDeath(q.name, tx.now)
 	targets, route := tx.targets(c, key)
 	var copied body
 	if len(targets) > 1 {
@@ -235,14 +243,21 @@ func (tx *txn) targets(c *corpse, key string) ([]*Queue, Route) {
 	return []*Queue{q.dead}, c.envelope.route
 }
 
-// arrival returns the entry for a message that comes into q from another queue:
-// due now behind all else that is, with fresh attempts and only q's TTL.
-func (tx *txn) arrival(q *Queue, from *entry, env *envelope, letter reasonCode) entry {
-	e := entry{id: from.id, core: core{due: tx.now, bodyAt: from.bodyAt, bodySize: from.bodySize, bin: q.binNumber, letter: letter}}
-	e.turn, e.era = tx.nextTurn(q), tx.era
-	if env.ttl, env.lifetime = 0, q.config.TTL; env.lifetime != 0 {
-		e.expires = laterOrLatest(tx.now, env.lifetime)
+// arrive returns the entry for a message that comes from another queue into
+// one with this TTL: due now, with fresh attempts and no TTL of its own.
+func (env *envelope) arrive(id ID, letter reasonCode, ttl time.Duration, now int64) entry {
+	e := entry{id: id, core: core{due: now, letter: letter}}
+	if env.ttl, env.lifetime = 0, ttl; ttl != 0 {
+		e.expires = laterOrLatest(now, ttl)
 	}
+	return e
+}
+
+// arrival is arrive for q, behind all else that is due now.
+func (tx *txn) arrival(q *Queue, from *entry, env *envelope, letter reasonCode) entry {
+	e := env.arrive(from.id, letter, q.config.TTL, tx.now)
+	e.bodyAt, e.bodySize, e.bin = from.bodyAt, from.bodySize, q.binNumber
+	e.turn, e.era = tx.nextTurn(q), tx.era
 	return e
 }
 
@@ -268,23 +283,14 @@ func (tx *txn) announce(c *corpse, targets []*Queue) {
 	if s.opts.OnDeadLetter == nil {
 		return
 	}
-	letter := DeadLetter{ID: c.entry.id, Key: c.envelope.key, Death: death}
+	letter := c.notice()
 	for _, q := range targets {
 		letter.KeptIn = append(letter.KeptIn, q.name)
 	}
-	tx.onceWritten(func() {
-		if !s.notices.post(func() { s.tell(letter) }) {
-			s.logLater(slog.LevelError, "dueq: OnDeadLetter is too far behind to be told of a death", slog.Uint64("id", uint64(letter.ID)))
-		}
-	})
+	tx.onceWritten(func() { s.notify(s.tellOnceConfirmed, letter) })
 }
 
-func (s *Store) tell(letter DeadLetter) {
-	defer func() {
-		if v := recover(); v != nil {
-			s.opts.Logger.Error("dueq: OnDeadLetter panicked", "panic", v)
-		}
-	}()
+func (s *Store) tellOnceConfirmed(letter DeadLetter) {
 	if s.opts.Sync.interval > 0 || s.flush() == nil {
 		s.opts.OnDeadLetter(letter)
 	}

@@ -223,7 +223,9 @@ func TestRedriveAll(t *testing.T) {
 func TestOverdueExpiriesHoldNoKeyAndNoRoom(t *testing.T) {
 	for _, check := range []func(*testing.T, testQueue){
 		func(t *testing.T, q testQueue) { assert.False(t, q.send("new", Message{Key: "last"}).Duplicate) },
-		func(t *testing.T, q testQueue) { require.ErrorIs(t, q.RescheduleKey(bg, "last", time.Time{}), ErrNotFound) },
+		func(t *testing.T, q testQueue) {
+			require.ErrorIs(t, q.RescheduleKey(bg, "last", time.Time{}), ErrNotFound)
+		},
 		func(_ *testing.T, q testQueue) { q.sendAll(make([]string, 20*stepSize)...) },
 	} {
 		inBubble(t, func(t *testing.T, f *fixture) {

@@ -2,7 +2,6 @@ package dueq
 
 import (
 	"context"
-	"errors"
 	"time"
 )
 
@@ -28,117 +27,30 @@ type Delivery struct {
 	// Deaths has an entry for each queue and reason of death, newest first.
 	Deaths []Death
 
-	lease        *lease
+	claim        claim
 	firstDeath   int    // its distance from the end of Deaths
 	lastExchange string // that the message had come through at its latest death
 }
 
-// Receive waits until a message is due and returns it. The caller must settle it.
-func (q *Queue) Receive(ctx context.Context) (*Delivery, error) {
-	return q.receive(ctx, true)
-}
-
-// TryReceive is Receive that returns [ErrEmpty] instead of waiting.
-func (q *Queue) TryReceive(ctx context.Context) (*Delivery, error) {
-	return q.receive(ctx, false)
-}
-
-func (q *Queue) receive(ctx context.Context, block bool) (*Delivery, error) {
-	s, watching := q.store, false
-	defer func() {
-		if watching {
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			s.watchers--
-		}
-	}()
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	for needs := ownWritten; ; {
-		var l *lease
-		var none error
-		err := s.transact(needs, func(tx *txn) error {
-			if l, none = tx.take(q); l == nil && block && !watching {
-				watching = true
-				tx.watchers++
-			}
-			return nil
-		})
-		needs = ownWritten
-		switch {
-		case err != nil:
-			q.wake() // in case this call used up the token
-		case l != nil:
-			d := new(Delivery)
-			if err = s.deliver(l, d); err == nil {
-				return d, nil
-			} else if errors.Is(err, ErrStale) {
-				continue
-			}
-		case errors.Is(none, errNotYet) && !block:
-			needs = confirmed
-		case block && (errors.Is(none, errNotYet) || errors.Is(none, ErrEmpty)):
-			err = q.awaitSignal(ctx)
-		default:
-			err = none
-		}
-		if err != nil {
-			return nil, err
-		}
-	}
-}
-
-func (q *Queue) awaitSignal(ctx context.Context) error {
-	select {
-	case <-q.signal:
-	case <-q.store.stopping:
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	return nil
-}
-
-// deliver reads a leased message into d. If it cannot, it settles the lease,
-// and returns ErrStale where the consumer should just go on to the next.
-func (s *Store) deliver(l *lease, d *Delivery) error {
-	d.lease = l
-	err := s.read(d, l.queue, l.entry, true)
-	if err == nil || errors.Is(err, ErrClosed) {
-		return err
-	}
-	if damage, ok := errors.AsType[*CorruptError](err); ok {
-		if err := s.quarantine(l, damage); err != nil {
-			return err
-		}
-		return ErrStale
-	}
-	if errors.Is(err, ErrNotFound) {
-		return ErrStale
-	}
-	// Counting an attempt lets the queue go on past a sector that stays unreadable.
-	return errors.Join(err, l.settle(outcomeOf(failure, err)))
-}
-
 // Ack says that the message is dealt with, and removes it.
-func (d *Delivery) Ack(context.Context) error { return d.lease.settle(outcome{kind: ack}) }
+func (d *Delivery) Ack(context.Context) error { return d.settle(outcome{kind: ack}) }
 
 // Nack reports a failed attempt. The message waits by the queue's Backoff, or
 // as [RetryAfter] in cause says, or becomes a dead letter if MaxAttempts have
 // failed. With no wait it keeps its place. The cause may be nil.
 func (d *Delivery) Nack(_ context.Context, cause error) error {
-	return d.lease.settle(outcomeOf(failure, cause))
+	return d.settle(outcomeOf(failure, cause))
 }
 
 // Requeue puts the message back for a time, at no cost of an attempt. With
 // no wait it keeps its place.
 func (d *Delivery) Requeue(_ context.Context, after time.Duration) error {
-	return d.lease.settle(outcome{kind: requeue, wait: after})
+	return d.settle(outcome{kind: requeue, wait: after})
 }
 
 // Reject makes a dead letter of the message now. The cause may be nil.
 func (d *Delivery) Reject(_ context.Context, cause error) error {
-	return d.lease.settle(outcomeOf(reject, cause))
+	return d.settle(outcomeOf(reject, cause))
 }
 
 // Extend sets the ack deadline to now plus by, which must be positive.
@@ -146,16 +58,10 @@ func (d *Delivery) Extend(_ context.Context, by time.Duration) error {
 	if by <= 0 {
 		return errorf(ErrInvalid, "Extend by %v would end the delivery at once", by)
 	}
-	l := d.lease
-	return l.whileHeld(allWritten, func(tx *txn) error {
-		if _, err := later(tx.now, by, "an extension"); err != nil {
-			return err
-		}
-		tx.deadlines.remove(l.deadlineMark())
-		l.deadline = saturatingAdd(tx.elapsed, by)
-		tx.deadlines.insert(l.deadlineMark())
-		return nil
-	})
+	if d.claim == nil {
+		return errUnclaimed
+	}
+	return d.claim.extend(by)
 }
 
 // FirstDeath returns the entry of Deaths for the message's first death, if it has died.
@@ -166,19 +72,26 @@ func (d *Delivery) FirstDeath() (Death, bool) {
 	return Death{}, false
 }
 
-func (l *lease) settle(o outcome) error {
-	return l.whileHeld(confirmed, func(tx *txn) error { return tx.finish(l, o) })
+var errUnclaimed = errorf(ErrStale, "it did not come from Receive or Consume")
+
+func (d *Delivery) settle(o outcome) error {
+	if d.claim == nil {
+		return errUnclaimed
+	}
+	return d.claim.settle(o)
 }
 
-func (l *lease) whileHeld(needs durability, op operation) error {
-	if l == nil {
-		return errorf(ErrStale, "it did not come from Receive or Consume")
-	}
-	l.queue.store.easeTightness()
-	return l.queue.store.transact(needs, func(tx *txn) error {
-		if err := tx.holds(l); err != nil {
-			return err
-		}
-		return op(tx)
-	})
+// describe fills in what the entry says of a message in the named queue.
+func (d *Delivery) describe(queue string, e *entry) {
+	d.ID, d.Queue, d.DeliverAt = e.id, queue, time.Unix(0, e.due)
+	d.Attempt, d.Redelivered = int(e.failures)+1, e.is(redelivered)
+}
+
+// unpack fills in what the envelope says.
+func (d *Delivery) unpack(env *envelope) (err error) {
+	d.EnqueuedAt, d.Exchange, d.RoutingKey = time.Unix(0, env.enqueuedAt), env.route.Exchange, env.route.RoutingKey
+	d.Key, d.TTL = env.key, env.ttl
+	d.Deaths, d.firstDeath, d.lastExchange = env.deaths, env.firstDeath, env.lastRoute.Exchange
+	d.Headers, err = decodeHeaders(env.headers)
+	return err
 }

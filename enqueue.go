@@ -52,7 +52,7 @@ func (q *Queue) enqueue(ctx context.Context, room *enqueueRoom, ms []Message, re
 		return err
 	}
 	room.queue[0] = q
-	d := deposit{queues: room.queue[:], drafts: drafts, receipts: receipts, sender: leaseOf(ctx)}
+	d := deposit{queues: room.queue[:], drafts: drafts, receipts: receipts, sender: handlerOf(ctx)}
 	err = q.store.admit(ctx, size, d.run)
 	return cmp.Or(err, d.refused)
 }
@@ -62,9 +62,9 @@ type deposit struct {
 	queues   []*Queue
 	exchange string
 	drafts   []draft
-	sender   *lease    // of the handler that is enqueueing, or nil
-	receipts []Receipt // queue by queue
-	refused  error     // an answer that stands although dead letters were stored
+	sender   *handlerLink // of the handler that is enqueueing, or nil
+	receipts []Receipt    // queue by queue
+	refused  error        // an answer that stands although dead letters were stored
 }
 
 // growth is how a deposit has changed one queue.
@@ -123,7 +123,7 @@ func (d *deposit) add(tx *txn, q *Queue, receipts []Receipt) (g growth, err erro
 		switch {
 		case !taken:
 			g.added = true
-		case !m.Replace && !d.sender.delivers(q, m.Key):
+		case !d.sender.replaces(&q.queueIdentity, m):
 			receipts[i] = Receipt{holder.id, q.name, time.Unix(0, holder.due), true}
 			continue
 		default:

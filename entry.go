@@ -46,6 +46,8 @@ const (
 
 func (e *entry) is(f flags) bool { return e.flags&f != 0 }
 
+func (e *entry) hasExpired(now int64) bool { return e.expires != 0 && e.expires <= now }
+
 func (e *entry) waiting() bool { return !e.is(inFlight | remembered) }
 
 // An ID leaves room in a mark for the turn above it.

@@ -41,6 +41,8 @@ var (
 	ErrOutcomeUnknown = errors.New("dueq: outcome unknown")
 )
 
+var errUnsupported = fmt.Errorf("dueq: %w on a cluster", errors.ErrUnsupported)
+
 // A CorruptError says where a store is damaged. It matches [ErrCorrupt].
 type CorruptError struct {
 	File    string

@@ -203,7 +203,7 @@ func (s *Store) Publish(ctx context.Context, exchange string, m Message) ([]Rece
 	if err != nil {
 		return nil, err
 	}
-	d := deposit{exchange: exchange, drafts: drafts, sender: leaseOf(ctx)}
+	d := deposit{exchange: exchange, drafts: drafts, sender: handlerOf(ctx)}
 	err = s.admit(ctx, size, func(tx *txn) (err error) {
 		switch d.queues, err = tx.route(Route{exchange, m.RoutingKey}); {
 		case err != nil:

@@ -303,7 +303,7 @@ func dirSize(t testingT, dir string) (size int64) {
 		if err != nil {
 			return err
 		}
-		if info, err := d.Info(); err == nil { // compaction may have just deleted it
+		if info, err := d.Info(); err == nil && !d.IsDir() { // compaction may have just deleted it
 			size += info.Size()
 		}
 		return nil

@@ -6,14 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"runtime/debug"
 	"sync"
 	"time"
 )
 
 // A Handler deals with one delivery. Returning nil acks it. An error, a panic
 // or [runtime.Goexit] is a failed attempt, as with Nack. If the handler has
-// settled the delivery itself, what it returns does not matter.
+// settled the delivery itself, what it returns does not matter. Returning
+// [context.Canceled] once Consume's context has ended costs no attempt.
 //
 // Its context has the values of Consume's. It ends at the ack deadline, when
 // the message is cancelled, when the store is closed and when the shutdown grace
@@ -33,15 +33,47 @@ func JSON[T any](h func(ctx context.Context, d *Delivery, body T) error) Handler
 	}
 }
 
-// A handlerLink joins a lease to the handler that works on it, if there is one.
+// A claim is a consumer's hold on a message, in a queue of either kind.
+type claim interface {
+	link() *handlerLink
+	// load reads the message into d. If it cannot, it settles the claim, and
+	// returns ErrStale where the consumer should just go on to the next.
+	load(d *Delivery) error
+	// handled runs on the worker, once the link has the handler's result.
+	handled()
+	settle(outcome) error
+	extend(by time.Duration) error
+}
+
+// A queueIdentity is the part of a queue that a handler's link needs.
+type queueIdentity struct {
+	name string
+	life *lifecycle
+}
+
+// A handlerLink joins a claim to the handler that works on it, if there is one.
 type handlerLink struct {
+	from *queueIdentity
+	id   ID
+
 	mu      sync.Mutex
 	cancel  context.CancelCauseFunc // nil until the handler starts
+	watch   *time.Timer             // stopped when it returns
 	ended   bool                    // too late to start
 	running bool
 	fixed   bool // outcome is final
 	outcome outcome
 	key     string // the delivery's, as it was handed over
+}
+
+func (h *handlerLink) link() *handlerLink { return h }
+
+func (h *handlerLink) log(level slog.Level, msg string, attrs ...slog.Attr) {
+	h.from.life.logLater(level, "dueq: "+msg, append(attrs, slog.String("queue", h.from.name), slog.Uint64("id", uint64(h.id)))...)
+}
+
+func (h *handlerLink) errStale() error {
+	return errorf(ErrStale, "message %d was settled, cancelled or kept past its ack deadline", h.id)
 }
 
 // begin reports whether the handler may start.
@@ -58,28 +90,20 @@ func (h *handlerLink) finish(o outcome) {
 	if h.running = false; !h.fixed {
 		h.outcome, h.fixed = o, true
 	}
+	if h.watch != nil {
+		h.watch.Stop()
+	}
 }
 
-// abandon fixes the outcome, and reports whether the handler is still running.
-func (h *handlerLink) abandon() bool {
-	h.result()
-	return h.isRunning()
-}
-
-// result returns the handler's outcome. If there is none yet, it becomes a requeue for good.
-func (h *handlerLink) result() outcome {
+// result returns the handler's outcome, and whether it is still running. If
+// there is no outcome yet, it becomes a requeue for good.
+func (h *handlerLink) result() (o outcome, running bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if !h.fixed {
 		h.outcome, h.fixed = outcome{kind: requeue}, true
 	}
-	return h.outcome
-}
-
-func (h *handlerLink) isRunning() bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.running
+	return h.outcome, h.running
 }
 
 // end ends the handler's context, or keeps it from starting.
@@ -91,96 +115,71 @@ func (h *handlerLink) end(cause error) {
 	}
 }
 
+// unlessReturned calls f after a time, if the handler is running now and still is then.
+func (h *handlerLink) unlessReturned(wait time.Duration, f func()) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.watch != nil {
+		h.watch.Stop()
+	}
+	if h.running {
+		h.watch = time.AfterFunc(wait, f)
+	}
+}
+
+// The causes with which a handler's context ends, beside ErrClosed.
+var (
+	errAckDeadline = errors.New("dueq: the ack deadline passed")
+	errCancelled   = errors.New("dueq: the message was cancelled")
+	errGraceOver   = errors.New("dueq: the shutdown grace ran out")
+)
+
 // hangAfter is how long a handler may ignore the end of its context before that is logged.
 const hangAfter = 5 * time.Second
 
 // interrupt ends the handler's context, and watches that it returns.
-func (l *lease) interrupt(cause error) {
-	l.handler.end(cause)
-	if !l.handler.isRunning() {
-		return
-	}
-	s := l.queue.store
-	time.AfterFunc(hangAfter, func() {
-		if l.handler.isRunning() && !isClosed(s.closing) {
-			s.logLater(slog.LevelError, "dueq: a handler hangs on after its context ended, and keeps its worker",
-				append(l.logAttrs(), slog.Any("cause", cause))...)
+func (h *handlerLink) interrupt(cause error) {
+	h.end(cause)
+	h.unlessReturned(hangAfter, func() {
+		if !h.from.life.closing.reached() {
+			h.log(slog.LevelError, "a handler hangs on after its context ended, and keeps its worker", slog.Any("cause", cause))
 		}
 	})
+}
+
+func (h *handlerLink) missedDeadline() {
+	h.log(slog.LevelWarn, "a consumer kept a message past its ack deadline")
+	h.interrupt(errAckDeadline)
+}
+
+// keepDeadline holds a handler to its ack deadline after its claim has ended early.
+func (h *handlerLink) keepDeadline(left time.Duration) {
+	h.unlessReturned(left, func() { h.interrupt(errAckDeadline) })
 }
 
 // A job is a handler's context and its delivery, in one allocation.
 type job struct {
 	context.Context
 	delivery Delivery
-	lease    *lease
+	link     *handlerLink
 }
 
-type leaseKey struct{}
+type linkKey struct{}
 
 func (j *job) Value(key any) any {
-	if key == (leaseKey{}) {
-		return j.lease
+	if key == (linkKey{}) {
+		return j.link
 	}
 	return j.Context.Value(key)
 }
 
-// leaseOf returns the lease of the handler whose context this is, or nil.
-func leaseOf(ctx context.Context) *lease {
-	l, _ := ctx.Value(leaseKey{}).(*lease)
-	return l
+// handlerOf returns the link of the handler whose context this is, or nil.
+func handlerOf(ctx context.Context) *handlerLink {
+	h, _ := ctx.Value(linkKey{}).(*handlerLink)
+	return h
 }
 
-// delivers reports whether l is the delivery, from q, of a message with this key.
-func (l *lease) delivers(q *Queue, key string) bool {
-	return l != nil && l.queue == q && l.handler.key == key
-}
-
-// work runs one worker's jobs.
-func (c *consumer) work(w *worker) {
-	exited := true
-	defer func() {
-		if exited {
-			go c.work(w)
-		}
-	}()
-	for l := range w.jobs {
-		c.starting.Add(-1)
-		c.run(w, l)
-	}
-	exited = false
-}
-
-func (c *consumer) run(w *worker, l *lease) {
-	s := c.queue.store
-	ctx, cancel := context.WithCancelCause(c.base)
-	o := outcome{kind: failure, cause: "the handler called runtime.Goexit"}
-	defer func() {
-		if v := recover(); v != nil {
-			o = outcomeOf(failure, fmt.Errorf("panic: %v", v))
-			s.opts.Logger.LogAttrs(c.base, slog.LevelError, "dueq: a handler panicked",
-				append(l.logAttrs(), slog.Any("panic", v), slog.String("stack", string(debug.Stack())))...)
-		}
-		l.handler.finish(o)
-		cancel(nil)
-		c.finished <- w
-	}()
-
-	j := &job{Context: ctx, lease: l}
-	err := s.deliver(l, &j.delivery)
-	if err != nil && !errors.Is(err, ErrStale) && !errors.Is(err, ErrClosed) {
-		s.opts.Logger.LogAttrs(c.base, slog.LevelError, "dueq: cannot read a message", append(l.logAttrs(), slog.Any("error", err))...)
-	}
-	if err != nil || isClosed(c.ctx.Done()) || isClosed(s.stopping) || !l.handler.begin(cancel, j.delivery.Key) {
-		o = outcome{kind: unstarted}
-		return
-	}
-	switch err := c.handler(j, &j.delivery); {
-	case err == nil:
-		o = outcome{kind: ack}
-	case c.ctx.Err() != nil && errors.Is(err, context.Canceled), isClosed(s.closing) && errors.Is(err, ErrClosed):
-		o = outcome{kind: requeue} // the shutdown cut it off
-	default:
-		o = outcomeOf(failure, err)
-	}
+// replaces reports whether m, sent to q by this handler or by none, takes the place of its key's holder.
+func (h *handlerLink) replaces(q *queueIdentity, m *draft) bool {
+	return m.Replace || h != nil && h.from == q && h.key == m.Key
 }

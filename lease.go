@@ -3,12 +3,8 @@ package dueq
 import (
 	"cmp"
 	"errors"
-	"fmt"
-	"log/slog"
-	"math"
 	"slices"
 	"time"
-	"unicode/utf8"
 )
 
 // A lease is one delivery of a message, from the take to the settling. Leases
@@ -24,7 +20,11 @@ type lease struct {
 	orphan            bool          // its consumer went with a crash
 	isolated          bool          // a crash left the message on its last attempt
 
-	handler handlerLink
+	handlerLink
+}
+
+func newLease(q *Queue, id ID) *lease {
+	return &lease{queue: q, handlerLink: handlerLink{from: &q.queueIdentity, id: id}}
 }
 
 type leaseTable struct {
@@ -79,7 +79,7 @@ var errNotYet = errors.New("not yet")
 // take leases the queue's next message. If it returns ErrEmpty or errNotYet,
 // the queue is woken when that may have changed. Neither undoes the transaction.
 func (tx *txn) take(q *Queue) (*lease, error) {
-	if tx.stopped {
+	if tx.stopping.reached() {
 		return nil, ErrClosed
 	}
 	if err := q.gone(); err != nil {
@@ -112,7 +112,7 @@ func (tx *txn) lease(q *Queue, e *entry) (*lease, error) {
 		tx.wakeWhenVisible(q)
 		return nil, errNotYet
 	}
-	isolated := e.is(crashed) && q.attemptsLeft(e.failures) <= 1
+	isolated := e.is(crashed) && q.policy().attemptsLeft(e.failures) <= 1
 	if e.is(crashed) && (tx.isolating || isolated && tx.suspects > 0) {
 		if !slices.Contains(tx.heldBack, q) {
 			tx.heldBack = append(tx.heldBack, q)
@@ -122,10 +122,8 @@ func (tx *txn) lease(q *Queue, e *entry) (*lease, error) {
 	if q.config.MaxAttempts == 1 {
 		tx.needs = max(tx.needs, confirmed) // or a power cut could make it run twice
 	}
-	l := &lease{queue: q, takenAt: tx.elapsed, deadline: forever, isolated: isolated}
-	if q.config.AckTimeout != Unlimited {
-		l.deadline = saturatingAdd(tx.elapsed, cmp.Or(q.config.AckTimeout, defaultAckTimeout))
-	}
+	l := newLease(q, e.id)
+	l.takenAt, l.deadline, l.isolated = tx.elapsed, saturatingAdd(tx.elapsed, q.policy().ackTimeout()), isolated
 	l.entry = *tx.record(&record{kind: recordTake, entry: entry{id: e.id}})
 	tx.toggleLease(l)
 	q.lateness.observe(time.Duration(tx.now - e.due))
@@ -135,166 +133,116 @@ func (tx *txn) lease(q *Queue, e *entry) (*lease, error) {
 	return l, nil
 }
 
-func (tx *txn) hasExpired(e *entry) bool { return e.expires != 0 && e.expires <= tx.now }
+func (tx *txn) hasExpired(e *entry) bool { return e.hasExpired(tx.now) }
 
-// An outcome is how a delivery ends.
-type outcome struct {
-	kind    outcomeKind
-	cause   string
-	wait    time.Duration
-	hasWait bool // for a failure: wait replaces the Backoff
-}
-
-type outcomeKind uint8
-
-const (
-	ack outcomeKind = iota
-	failure
-	crash
-	requeue
-	reject
-	unstarted // taken, but no handler saw it
-)
-
-var crashOutcome = outcome{kind: crash, cause: "the process ended while it was in flight"}
-
-// maxCauseLength bounds Death.Cause.
-const maxCauseLength = 1024
-
-// outcomeOf runs the error's own methods, so it must be called without the lock.
-func outcomeOf(kind outcomeKind, cause error) outcome {
-	o := outcome{kind: kind}
-	if cause == nil {
-		return o
-	}
-	o.cause = fmt.Sprint(cause) // survives a nil pointer in the interface
-	if end := maxCauseLength; len(o.cause) > end {
-		for end > maxCauseLength-utf8.UTFMax && !utf8.RuneStart(o.cause[end]) {
-			end--
-		}
-		o.cause = o.cause[:end]
-	}
-	if retry, ok := errors.AsType[*retryError](cause); ok {
-		o.wait, o.hasWait = retry.wait, true
-	}
-	return o
-}
-
-// holds returns ErrStale unless the lease can still be settled.
-func (tx *txn) holds(l *lease) error {
-	if !l.open || l.deadline <= tx.elapsed {
-		return errorf(ErrStale, "message %d was settled, cancelled or kept past its ack deadline", l.entry.id)
-	}
-	return nil
-}
+func (tx *txn) holds(l *lease) bool { return l.open && l.deadline > tx.elapsed }
 
 // finish ends an open lease.
 func (tx *txn) finish(l *lease, o outcome) error {
 	tx.toggleLease(l)
-	e, q := tx.message(l.entry.id)
+	e, q := tx.message(l.id)
 	e.era = l.entry.era
-	switch o.kind {
-	case ack:
-		tx.ack(q, &e)
-		return nil
-	case reject:
-		return tx.kill(q, e, reasonRejected, o.cause)
-	case unstarted:
-		return tx.giveBack(q, e, 0, eventNone)
-	case requeue:
-		if _, err := later(tx.now, o.wait, "a requeue"); err != nil {
-			return err
+	f, err := q.policy().decide(&e, o, tx.now)
+	switch {
+	case err != nil:
+	case f.reason != alive:
+		err = tx.kill(q, e, f.reason, f.cause)
+	case f.waits: // whatever the queue's limits
+		if err = tx.needRoom(); err == nil {
+			tx.put(&e, f.counted)
 		}
-		e.flags |= redelivered
-		return tx.giveBack(q, e, o.wait, eventNone)
+	case q.config.DedupWindow == 0 || e.key.isZero():
+		tx.drop(e.id, f.counted)
 	default:
-		return tx.failAttempt(q, e, o)
+		tx.put(&entry{
+			id:   e.id,
+			core: core{due: e.due, bin: e.bin, flags: remembered},
+			rare: rare{key: e.key, expires: laterOrLatest(tx.now, q.config.DedupWindow)},
+		}, f.counted)
 	}
+	return err
 }
-
-func (tx *txn) ack(q *Queue, e *entry) {
-	if q.config.DedupWindow == 0 || e.key.isZero() {
-		tx.drop(e.id, eventAcked)
-		return
-	}
-	tx.put(&entry{
-		id:   e.id,
-		core: core{due: e.due, bin: e.bin, flags: remembered},
-		rare: rare{key: e.key, expires: laterOrLatest(tx.now, q.config.DedupWindow)},
-	}, eventAcked)
-}
-
-func (tx *txn) failAttempt(q *Queue, e entry, o outcome) error {
-	e.failures = min(e.failures, math.MaxInt32-2) + 1
-	e.flags = e.flags&^crashed | redelivered
-	if q.attemptsLeft(e.failures) <= 0 && !e.is(superseded) {
-		return tx.kill(q, e, reasonDeliveryLimit, o.cause)
-	}
-	if o.kind == crash {
-		e.flags |= crashed
-		o.hasWait = e.failures == 1 // most crashes are nobody's fault
-	}
-	if !o.hasWait {
-		o.wait = q.config.Backoff.wait(int(e.failures))
-	}
-	return tx.giveBack(q, e, o.wait, eventRetried)
-}
-
-// giveBack makes a message wait again, in its old place if there is no wait. No limit applies.
-func (tx *txn) giveBack(q *Queue, e entry, wait time.Duration, counted event) error {
-	if e.is(superseded) {
-		tx.drop(e.id, eventCancelled)
-		return nil
-	}
-	if tx.hasExpired(&e) {
-		return tx.kill(q, e, reasonExpired, "")
-	}
-	if err := tx.needRoom(); err != nil {
-		return err
-	}
-	if e.flags &^= inFlight; wait > 0 {
-		e.due, e.turn, e.era = laterOrLatest(tx.now, wait), 0, 0
-	}
-	tx.put(&e, counted)
-	return nil
-}
-
-var errAckDeadline = errors.New("dueq: the ack deadline passed")
 
 func (tx *txn) timeOut(l *lease) error {
 	if l.orphan {
 		return tx.finish(l, crashOutcome)
 	}
-	tx.onceWritten(func() {
-		tx.logLater(slog.LevelWarn, "dueq: a consumer kept a message past its ack deadline", l.logAttrs()...)
-		l.interrupt(errAckDeadline)
-	})
-	return tx.finish(l, outcome{kind: failure, cause: "the ack deadline passed"})
+	tx.onceWritten(l.missedDeadline)
+	return tx.finish(l, timeoutOutcome)
 }
 
-func (l *lease) logAttrs() []slog.Attr {
-	return []slog.Attr{slog.String("queue", l.queue.name), slog.Uint64("id", uint64(l.entry.id))}
-}
-
-// release ends a lease that a shutdown cuts off. A handler that has just
-// returned gets its way; other work costs no attempt.
+// release ends a lease with its handler's result, or at no cost if there is none yet.
 func (tx *txn) release(l *lease) error {
-	if tx.holds(l) != nil {
+	if !tx.holds(l) {
 		return nil
 	}
-	return tx.finish(l, l.handler.result())
+	o, _ := l.result()
+	return tx.finish(l, o)
 }
 
 func (tx *txn) releaseLeases() error {
 	for _, m := range slices.Collect(tx.deadlines.ascend(firstMark)) {
 		l, finish := tx.leases[m.id()], tx.release
-		if tx.holds(l) != nil {
+		if !tx.holds(l) {
 			finish = tx.timeOut
 		}
 		if err := finish(l); err != nil {
 			return err
 		}
-		l.handler.end(ErrClosed)
+		l.end(ErrClosed)
 	}
 	return nil
+}
+
+func (l *lease) load(d *Delivery) error {
+	s, shared := l.queue.store, l.shared
+	d.claim, l.shared = l, nil // so that keeping d does not keep its neighbours
+	err := s.read(d, l.queue, l.entry, true, shared)
+	if err == nil || errors.Is(err, ErrClosed) {
+		return err
+	}
+	if damage, ok := errors.AsType[*CorruptError](err); ok {
+		return cmp.Or(s.quarantine(l, damage), ErrStale)
+	}
+	if errors.Is(err, ErrNotFound) {
+		return ErrStale
+	}
+	// Counting an attempt lets the queue go on past a sector that stays unreadable.
+	return errors.Join(err, l.settle(outcomeOf(failure, err)))
+}
+
+func (l *lease) handled() {} // the consumer stores many results in one commit
+
+func (l *lease) settle(o outcome) error {
+	var left time.Duration
+	err := l.whileHeld(confirmed, func(tx *txn) error {
+		left = l.deadline - tx.elapsed
+		return tx.finish(l, o)
+	})
+	if err == nil {
+		l.keepDeadline(left)
+	}
+	return err
+}
+
+func (l *lease) extend(by time.Duration) error {
+	return l.whileHeld(allWritten, func(tx *txn) error {
+		if _, err := later(tx.now, by, "an extension"); err != nil {
+			return err
+		}
+		tx.deadlines.remove(l.deadlineMark())
+		l.deadline = saturatingAdd(tx.elapsed, by)
+		tx.deadlines.insert(l.deadlineMark())
+		return nil
+	})
+}
+
+func (l *lease) whileHeld(needs durability, op operation) error {
+	l.queue.store.easeTightness()
+	return l.queue.store.transact(needs, func(tx *txn) error {
+		if !tx.holds(l) {
+			return l.errStale()
+		}
+		return op(tx)
+	})
 }

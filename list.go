@@ -52,10 +52,12 @@ func (c Cursor) start() (m mark, err error) {
 		return firstMark, nil
 	}
 	if _, err := fmt.Sscanf(string(c), cursorFormat, &m.at, &m.n); err != nil || cursorOf(m) != c {
-		return m, errorf(ErrInvalid, "%.40q is not a cursor", c)
+		return m, errBadCursor(c)
 	}
 	return m.next(), nil
 }
+
+func errBadCursor(c Cursor) error { return errorf(ErrInvalid, "%.40q is not a cursor", c) }
 
 func cursorOf(m mark) Cursor { return Cursor(fmt.Sprintf(cursorFormat, m.at, m.n)) }
 
@@ -118,7 +120,7 @@ func (q *Queue) sight(e *entry) sighting {
 
 func (q *Queue) readStored(seen *sighting, withBody bool) (*StoredMessage, error) {
 	m := seen.stored(cursorOf(seen.place()))
-	return m, q.store.read(&m.Delivery, q, seen.entry, withBody)
+	return m, q.store.read(&m.Delivery, q, seen.entry, withBody, nil)
 }
 
 // stored returns a StoredMessage with all but its Delivery.
@@ -144,7 +146,8 @@ func (q *Queue) List(ctx context.Context, opts *ListOptions) iter.Seq2[*StoredMe
 
 func (q *Queue) list(ctx context.Context, opts ListOptions, lettersOnly bool) iter.Seq2[*StoredMessage, error] {
 	return func(yield func(*StoredMessage, error) bool) {
-		from, err := opts.validate()
+		from, err := opts.After.start()
+		err = cmp.Or(opts.validate(), err)
 		for size, more := firstListStep, true; more && err == nil; size = min(2*size, stepSize) {
 			var step []sighting
 			start := from
@@ -174,14 +177,18 @@ func (q *Queue) list(ctx context.Context, opts ListOptions, lettersOnly bool) it
 // firstListStep is small, since many listings stop after a page.
 const firstListStep = 32
 
-func (o *ListOptions) validate() (mark, error) {
+func (o *ListOptions) validate() error {
 	if !slices.Contains([]State{"", Delayed, Ready, Unacked}, o.State) {
-		return mark{}, errorf(ErrInvalid, "%.40q is not a state; use %s, %s or %s", o.State, Delayed, Ready, Unacked)
+		return errorf(ErrInvalid, "%.40q is not a state; use %s, %s or %s", o.State, Delayed, Ready, Unacked)
 	}
 	if o.Reason.code() == reasonCount {
-		return mark{}, errorf(ErrInvalid, "%.40q is not a reason; use one of %s", o.Reason, reasons[1:])
+		return errorf(ErrInvalid, "%.40q is not a reason; use one of %s", o.Reason, reasons[1:])
 	}
-	return o.After.start()
+	return nil
+}
+
+func (o *ListOptions) keeps(seen *sighting) bool {
+	return (o.State == "" || o.State == seen.state) && (o.Reason == "" || o.Reason == reasons[seen.letter])
 }
 
 // listStep looks at up to size messages from a mark on, and returns those that opts keep.
@@ -214,8 +221,9 @@ func (q *Queue) listStep(opts *ListOptions, from mark, size int) (step []sightin
 	gather(Delayed, &b.timeline, after(now), never)
 	slices.SortFunc(marks, mark.compare)
 	for _, m := range marks[:min(size, len(marks))] {
-		if e, _ := q.store.message(m.id()); letter == alive || e.letter == letter {
-			step = append(step, q.sight(&e))
+		e, _ := q.store.message(m.id())
+		if seen := q.sight(&e); opts.keeps(&seen) {
+			step = append(step, seen)
 		}
 		next = m.next()
 	}

@@ -2,7 +2,6 @@ package dueq
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"time"
 )
@@ -49,8 +48,6 @@ func (q *Queue) cancel(ctx context.Context, find finder) (Cancelled, error) {
 	return Cancelled{e.id, e.is(inFlight)}, nil
 }
 
-var errCancelled = errors.New("dueq: the message was cancelled")
-
 func (tx *txn) cancel(id ID) {
 	if l := tx.leases[id]; l != nil {
 		tx.toggleLease(l)
@@ -82,7 +79,7 @@ func (q *Queue) reschedule(ctx context.Context, find finder, at time.Time) error
 			return err
 		}
 		if !e.waiting() || tx.hasExpired(&e) {
-			return errorf(ErrNotFound, "message %d is not waiting in queue %q: a consumer has it, or it has expired", e.id, q.name)
+			return errNotWaiting(e.id, q.name)
 		}
 		if err := tx.needRoom(); err != nil {
 			return err
@@ -102,6 +99,10 @@ func (q *Queue) reschedule(ctx context.Context, find finder, at time.Time) error
 		tx.put(&e, eventNone)
 		return nil
 	})
+}
+
+func errNotWaiting(id ID, queue string) error {
+	return errorf(ErrNotFound, "message %d is not waiting in queue %q: a consumer has it, or it has expired", id, queue)
 }
 
 // Purge removes every waiting message, ready or delayed, and frees their keys

@@ -62,9 +62,11 @@ const (
 	maxNameLength       = 1 << 10
 )
 
-func checkLength(what, text string, limit int) error {
-	if len(text) > limit {
-		return errorf(ErrTooLarge, "%s has %d bytes; the limit is %d", what, len(text), limit)
+func checkLength(what, text string, limit int) error { return checkSize(what, len(text), limit) }
+
+func checkSize(what string, size, limit int) error {
+	if size > limit {
+		return errorf(ErrTooLarge, "%s has %d bytes; the limit is %d", what, size, limit)
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package dueq
 import (
 	"cmp"
 	"log/slog"
+	"reflect"
 	"slices"
 	"time"
 
@@ -154,6 +155,16 @@ func (cfg *QueueConfig) validate() error {
 		cfg.Backoff.validate(),
 		cfg.checkPeriods(checkPeriod),
 	)
+}
+
+func (cfg *QueueConfig) equal(other QueueConfig) bool { return reflect.DeepEqual(*cfg, other) }
+
+// checkStorable makes sure that each period, begun now, ends at a time that can be stored.
+func (cfg *QueueConfig) checkStorable(now int64) error {
+	return cfg.checkPeriods(func(what string, d time.Duration) error {
+		_, err := later(now, d, what)
+		return err
+	})
 }
 
 func (cfg *QueueConfig) checkPeriods(check func(what string, d time.Duration) error) error {

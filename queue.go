@@ -4,16 +4,14 @@ import (
 	"cmp"
 	"context"
 	"maps"
-	"reflect"
 	"slices"
 	"strings"
-	"time"
 )
 
 // A Queue delivers its messages in order of due time, then of arrival.
 type Queue struct {
+	queueIdentity
 	store  *Store
-	name   string
 	dead   *Queue
 	signal chan struct{} // holds a token when there may be something to deliver
 
@@ -30,7 +28,7 @@ type Queue struct {
 const deadSuffix = ".dead"
 
 func newQueue(s *Store, name string) *Queue {
-	q := &Queue{store: s, name: name, signal: make(chan struct{}, 1)}
+	q := &Queue{queueIdentity: queueIdentity{name, &s.lifecycle}, store: s, signal: make(chan struct{}, 1)}
 	if q.isDead() {
 		q.dead = q
 	}
@@ -47,10 +45,7 @@ func (s *Store) Queue(name string, cfg *QueueConfig) (*Queue, error) {
 	if s.opts.ReadOnly && cfg == nil {
 		return s.Lookup(name)
 	}
-	err := checkName("the queue's name", name)
-	if err == nil && cfg != nil {
-		err = cfg.validate()
-	}
+	err := checkDeclaration(name, cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -65,23 +60,30 @@ func (s *Store) Queue(name string, cfg *QueueConfig) (*Queue, error) {
 	return q, nil
 }
 
+func checkDeclaration(name string, cfg *QueueConfig) error {
+	if err := checkName("the queue's name", name); err != nil || cfg == nil {
+		return err
+	}
+	return cfg.validate()
+}
+
+func errNoParent(name string) error {
+	return errorf(ErrInvalid, "the suffix %q is for dead queues, and %q has none: %w", deadSuffix, strings.TrimSuffix(name, deadSuffix), ErrNotFound)
+}
+
 func (tx *txn) declare(name string, cfg *QueueConfig) (*Queue, error) {
 	if tx.queues[name] == nil {
-		if parent, dead := strings.CutSuffix(name, deadSuffix); dead {
-			return nil, errorf(ErrInvalid, "the suffix %q is for dead queues, and %q has none: %w", deadSuffix, parent, ErrNotFound)
+		if strings.HasSuffix(name, deadSuffix) {
+			return nil, errNoParent(name)
 		}
 		tx.catalog(recordQueue, queueItem(name, queueSettings{binNumber: tx.topBin + 1}))
 		tx.catalog(recordQueue, queueItem(name+deadSuffix, queueSettings{binNumber: tx.topBin + 1}))
 	}
 	q := tx.queues[name]
-	if cfg == nil || reflect.DeepEqual(*cfg, q.config) {
+	if cfg == nil || cfg.equal(q.config) {
 		return q, nil
 	}
-	storable := func(what string, d time.Duration) error {
-		_, err := later(tx.now, d, what)
-		return err
-	}
-	if err := cmp.Or(cfg.checkPeriods(storable), tx.checkRoute(cfg.DeadLetter)); err != nil {
+	if err := cmp.Or(cfg.checkStorable(tx.now), tx.checkRoute(cfg.DeadLetter)); err != nil {
 		return nil, err
 	}
 	tx.change(q, func(s *queueSettings) { s.config = *cfg })
@@ -108,8 +110,10 @@ func (st *state) queue(name string) (*Queue, error) {
 	if q := st.queues[name]; q != nil {
 		return q, nil
 	}
-	return nil, errorf(ErrNotFound, "there is no queue %.100q", name)
+	return nil, errNoQueue(name)
 }
+
+func errNoQueue(name string) error { return errorf(ErrNotFound, "there is no queue %.100q", name) }
 
 // Queues returns every queue but the dead queues, by name. [Queue.Dead] leads to those.
 func (s *Store) Queues() []*Queue {
@@ -167,7 +171,7 @@ func (q *Queue) Config() QueueConfig {
 	return q.config
 }
 
-func (q *Queue) isDead() bool { return strings.HasSuffix(q.name, deadSuffix) }
+func (q *queueIdentity) isDead() bool { return strings.HasSuffix(q.name, deadSuffix) }
 
 func (q *Queue) wake() { signal(q.signal) }
 
@@ -241,11 +245,4 @@ func (q *Queue) errFull() error {
 	return errorf(ErrQueueFull, "%q has MaxLength %d and MaxBytes %d", q.name, q.config.MaxLength, q.config.MaxBytes)
 }
 
-// attemptsLeft returns how many more failures make a dead letter of a message.
-func (q *Queue) attemptsLeft(failures uint32) int64 {
-	limit := q.config.MaxAttempts
-	if limit == Unlimited || limit == 0 && q.isDead() {
-		return never
-	}
-	return int64(cmp.Or(limit, defaultMaxAttempts)) - int64(failures)
-}
+func (q *Queue) policy() policy { return policy{&q.config, q.isDead()} }

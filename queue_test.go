@@ -74,7 +74,7 @@ func TestDeliveryShowsTheMessage(t *testing.T) {
 				Body: []byte("body"), Headers: map[string]string{"a": "1", "": "\x00\xff"},
 				DeliverAt: r.DeliverAt, TTL: time.Hour, Key: "k", RoutingKey: "r",
 			},
-			ID: 1, Queue: "q", EnqueuedAt: sent, Attempt: 1, lease: d.lease,
+			ID: 1, Queue: "q", EnqueuedAt: sent, Attempt: 1, claim: d.claim,
 		}, d)
 		d.Body[0] = 'Y'
 		require.NoError(t, d.Requeue(bg, 0))

@@ -334,7 +334,8 @@ func (s *Store) resync(tail *logTail) error {
 func (s *Store) requeueCrashed() error {
 	for _, q := range s.queues {
 		for m := range q.bin.unacked.ascend(firstMark) {
-			l := &lease{queue: q, orphan: true}
+			l := newLease(q, m.id())
+			l.orphan = true
 			s.messages.get(m.id(), &l.entry)
 			s.toggle(l)
 		}

@@ -24,15 +24,9 @@ func (tx *txn) redrive(q *Queue, id ID) error {
 	if err != nil {
 		return err
 	}
-	if letter.letter == alive {
-		return errorf(ErrNotFound, "message %d in queue %q is not a dead letter", id, q.name)
-	}
 	env, err := tx.envelopeOf(&letter)
-	if err != nil {
+	if err = cmp.Or(err, env.checkRedrive(&letter)); err != nil {
 		return err
-	}
-	if env.partial || len(env.deaths) == 0 {
-		return errorf(ErrCorrupt, "message %d lost a part to damage, and cannot go back as if whole", id)
 	}
 	home, err := tx.queue(env.deaths[0].Queue)
 	if err != nil {
@@ -46,17 +40,32 @@ func (tx *txn) redrive(q *Queue, id ID) error {
 	}
 	key := digestOf(env.key)
 	if holder, taken := home.holder(key); taken && !holder.is(remembered) {
-		return errorf(ErrKeyTaken, "message %d in queue %q has the key %.100q", holder.id, home.name, env.key)
+		return errKeyTaken(holder.id, home.name, env.key)
 	} else if taken {
 		tx.drop(holder.id, eventNone)
 	}
 	if l := tx.leases[id]; l != nil {
 		tx.toggleLease(l)
+		tx.onceWritten(func() { l.keepDeadline(l.deadline - tx.elapsed) })
 	}
 	e := tx.arrival(home, &letter, &env, alive)
 	e.key, env.route = key, env.lastRoute
 	tx.move(home, &e, &env, nil, eventRedriven)
 	return nil
+}
+
+func (env *envelope) checkRedrive(e *entry) error {
+	switch {
+	case e.letter == alive:
+		return errorf(ErrNotFound, "message %d is not a dead letter", e.id)
+	case env.partial || len(env.deaths) == 0:
+		return errorf(ErrCorrupt, "message %d lost a part to damage, and cannot go back as if whole", e.id)
+	}
+	return nil
+}
+
+func errKeyTaken(holder ID, queue, key string) error {
+	return errorf(ErrKeyTaken, "message %d in queue %q has the key %.100q", holder, queue, key)
 }
 
 // A RedriveFilter picks dead letters. The zero value picks all.

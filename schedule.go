@@ -176,22 +176,5 @@ func (s *Store) runFlusher() {
 	}
 }
 
-// sleep waits for a timer, and reports whether the store is still open.
-func (s *Store) sleep(t *time.Timer) bool {
-	select {
-	case <-t.C:
-		return true
-	case <-s.closing:
-		t.Stop()
-		return false
-	}
-}
-
 // pauseAfter reports a failure of background work, and whether to try again.
-func (s *Store) pauseAfter(work string, err error) bool {
-	if s.Err() != nil || isClosed(s.closing) {
-		return false
-	}
-	s.opts.Logger.Error("dueq: "+work+" failed; trying again", "error", err)
-	return s.sleep(time.NewTimer(retryPause))
-}
+func (s *Store) pauseAfter(work string, err error) bool { return s.Err() == nil && s.pause(work, err) }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"sync"
@@ -37,18 +36,11 @@ type Store struct {
 	scratch []byte
 	nextID  ID
 
-	running   bool          // Open has finished, and Close has not begun
-	stopped   bool          // no more deliveries
-	stopping  chan struct{} // closed with stopped: by Shutdown, Close or a failed fsync
-	closing   chan struct{} // closed to end the background goroutines
-	closed    bool
-	released  chan struct{} // closed once no handler's result can be stored any more
-	consumers int           // running Consume calls
-	idle      chan struct{} // closed once stopped and without consumers
+	running bool // Open has finished, and Close has not begun
+	closed  bool
 
-	background    sync.WaitGroup
-	closeOnce     sync.Once
-	logs, notices mailbox
+	lifecycle
+	background sync.WaitGroup
 }
 
 // Open opens the store in dir, creating it if there is none, and recovers from
@@ -82,9 +74,8 @@ func lockStore(dir string, o *Options) (*Store, error) {
 		dir: dir, opts: opts,
 		lock:     flock.New(filepath.Join(dir, lockFile), flock.SetPermissions(disk.FilePerm)),
 		segments: &segmentSet{dir: filepath.Join(dir, logDir), files: map[uint64]*os.File{}},
-		stopping: make(chan struct{}), closing: make(chan struct{}),
-		released: make(chan struct{}), idle: make(chan struct{}),
 	}
+	s.init(opts.Logger)
 	s.state, s.tx.Store = newState(s), s
 	s.schedule = schedule{opened: time.Now(), wakeUp: newAlarm(), flushUp: newAlarm()}
 	s.leases, s.compactionDue, s.lookAgain = map[ID]*lease{}, make(chan struct{}, 1), newAlarm()
@@ -168,62 +159,7 @@ func (s *Store) Err() error {
 // Shutdown stops deliveries, waits for running handlers to finish, and closes
 // the store. Handlers can use the store meanwhile. If ctx ends first, Shutdown
 // closes the store at once and returns the context's error.
-func (s *Store) Shutdown(ctx context.Context) error {
-	s.mu.Lock()
-	s.stopDelivering()
-	s.mu.Unlock()
-	err := waitFor(ctx, s.idle)
-	if err == nil {
-		err = waitFor(ctx, s.notices.drained())
-	}
-	if closeErr := s.Close(); closeErr != nil {
-		return errors.Join(err, closeErr)
-	}
-	return err
-}
-
-func waitFor(ctx context.Context, done <-chan struct{}) error {
-	select {
-	case <-done:
-	case <-ctx.Done():
-		if !isClosed(done) {
-			return ctx.Err()
-		}
-	}
-	return nil
-}
-
-func isClosed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
-}
-
-func (s *Store) stopDelivering() {
-	if !s.stopped {
-		s.stopped = true
-		close(s.stopping)
-		s.noteIdle()
-	}
-	if s.failure != nil {
-		s.markReleased()
-	}
-}
-
-func (s *Store) markReleased() {
-	if !isClosed(s.released) {
-		close(s.released)
-	}
-}
-
-func (s *Store) noteIdle() {
-	if s.stopped && s.consumers == 0 {
-		close(s.idle)
-	}
-}
+func (s *Store) Shutdown(ctx context.Context) error { return s.shutdown(ctx, s.Close) }
 
 // Close makes every change durable and releases the directory. Blocked calls
 // and Consume return [ErrClosed]. It does not wait for handlers: their contexts
@@ -231,7 +167,7 @@ func (s *Store) noteIdle() {
 // Close return nil.
 func (s *Store) Close() (err error) {
 	s.closeOnce.Do(func() {
-		close(s.closing)
+		s.closing.reach()
 		err = s.releaseAll()
 		s.background.Wait()
 		s.compacting.Lock()
@@ -252,7 +188,7 @@ func (s *Store) Close() (err error) {
 func (s *Store) releaseAll() (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	defer s.markReleased()
+	defer s.released.reach()
 	s.closed, s.running = true, false
 	s.stopDelivering()
 	if s.opts.ReadOnly {
@@ -291,9 +227,4 @@ func (s *Store) closeFiles() error {
 	}
 	s.segments.close()
 	return errors.Join(append(errs, s.lock.Unlock())...)
-}
-
-// logLater logs from under the lock: the Logger may be slow, or use the store.
-func (s *Store) logLater(level slog.Level, msg string, attrs ...slog.Attr) {
-	s.logs.post(func() { s.opts.Logger.LogAttrs(context.Background(), level, msg, attrs...) })
 }

@@ -54,7 +54,7 @@ func (s *Store) verifyMessages(ctx context.Context, report *Report) error {
 		if q == nil || e.is(remembered) {
 			continue
 		}
-		switch err := s.read(new(Delivery), q, *e, true); {
+		switch err := s.read(new(Delivery), q, *e, true, nil); {
 		case err == nil:
 			report.Messages++
 		case report.note(err):

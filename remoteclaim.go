@@ -1,0 +1,372 @@
+package dueq
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/dueq/dueq/internal/driver"
+)
+
+// fetchWait bounds one wait for messages. A wait is never abandoned, since a
+// message on its way would lapse and lose an attempt; so this also bounds how
+// long a call takes to notice that it should stop.
+const fetchWait = 500 * time.Millisecond
+
+// A remoteClaim is one delivery from a RemoteQueue.
+type remoteClaim struct {
+	handlerLink
+	queue  *RemoteQueue
+	held   driver.Held
+	parcel *parcel
+
+	settling sync.Mutex // held throughout, so that whoever finds it closed knows that it is settled
+	closed   bool
+	deadline time.Time
+	timer    *time.Timer
+}
+
+// fetch calls got with claims on up to n messages.
+func (q *RemoteQueue) fetch(n int, wait time.Duration, got func(*remoteClaim)) (fetched int, err error) {
+	for held, fetchErr := range q.records.Fetch(n, wait) {
+		if fetchErr != nil {
+			return fetched, cmp.Or(err, fetchErr)
+		}
+		fetched++
+		c, claimErr := q.claim(held)
+		if err = cmp.Or(err, claimErr); c != nil {
+			got(c)
+		}
+	}
+	return fetched, err
+}
+
+// claim returns a claim on a record, unless it must not be delivered as it is and has been dealt with.
+func (q *RemoteQueue) claim(held driver.Held) (*remoteClaim, error) {
+	s := q.store
+	p, damage := unwrap(held.Record())
+	c := &remoteClaim{handlerLink: handlerLink{from: &q.queueIdentity, id: p.id}, queue: q, held: held, parcel: p}
+	switch {
+	case damage != nil:
+		return nil, q.kill(context.Background(), p, reasonCorrupt, damage.Error())
+	case held.Lapses() > 0:
+		p.failures += uint32(held.Lapses() - 1)
+		return nil, ignoreStale(c.conclude(crashOutcome, false))
+	case p.hasExpired(s.now()), p.due > s.now(): // the server's clock may be ahead
+		return nil, ignoreStale(c.conclude(outcome{kind: unstarted}, false))
+	}
+	c.settling.Lock()
+	defer c.settling.Unlock()
+	s.mu.Lock()
+	open := !s.closing.reached()
+	if open {
+		s.claims[c] = true
+	}
+	s.mu.Unlock()
+	if !open {
+		return nil, cmp.Or(ignoreStale(c.conclude(outcome{kind: unstarted}, false)), ErrClosed)
+	}
+	timeout := q.policy().ackTimeout()
+	c.deadline, c.timer = time.Now().Add(timeout), time.AfterFunc(timeout, c.timeOut)
+	return c, nil
+}
+
+func ignoreStale(err error) error {
+	if errors.Is(err, ErrStale) {
+		return nil
+	}
+	return err
+}
+
+func (c *remoteClaim) load(d *Delivery) error {
+	d.claim = c
+	err := c.parcel.fill(d, c.queue.name)
+	d.Body, d.Deaths = bytes.Clone(d.Body), cloneDeaths(d.Deaths) // the parcel may be written again
+	if err != nil {
+		return errors.Join(err, c.settle(outcomeOf(failure, err)))
+	}
+	return nil
+}
+
+func cloneDeaths(deaths []Death) (clones []Death) {
+	for _, d := range deaths {
+		d.RoutingKeys = append([]string(nil), d.RoutingKeys...)
+		clones = append(clones, d)
+	}
+	return clones
+}
+
+// whileOpen runs a step that may end the claim.
+func (c *remoteClaim) whileOpen(step func() (ends bool, err error)) error {
+	c.settling.Lock()
+	defer c.settling.Unlock()
+	if c.closed {
+		return c.errStale()
+	}
+	ends, err := step()
+	if ends {
+		c.closed = true
+		c.timer.Stop()
+		c.queue.store.mu.Lock()
+		defer c.queue.store.mu.Unlock()
+		delete(c.queue.store.claims, c)
+	}
+	return err
+}
+
+func (c *remoteClaim) settle(o outcome) error {
+	if c.from.life.closing.reached() {
+		return ErrClosed
+	}
+	return c.whileOpen(func() (bool, error) {
+		left := time.Until(c.deadline)
+		if left <= 0 {
+			return false, c.errStale()
+		}
+		err := c.conclude(o, true)
+		if ignoreStale(err) != nil {
+			return false, err
+		}
+		c.keepDeadline(left)
+		return true, err
+	})
+}
+
+// release ends the claim with its handler's result, or at no cost if there is
+// none yet. If that cannot be stored, the lease lapses and the message comes back.
+func (c *remoteClaim) release() error {
+	return ignoreStale(c.whileOpen(func() (bool, error) {
+		o, _ := c.result()
+		if !time.Now().Before(c.deadline) {
+			o = timeoutOutcome
+		}
+		return true, c.conclude(o, false)
+	}))
+}
+
+func (c *remoteClaim) handled() {
+	if err := c.release(); err != nil {
+		c.log(slog.LevelError, "cannot settle a delivery", slog.Any("error", err))
+	}
+}
+
+func releaseClaims(claims []*remoteClaim) error {
+	errs := make([]error, len(claims))
+	var releasing sync.WaitGroup
+	for i, c := range claims {
+		releasing.Go(func() {
+			errs[i] = c.release()
+			c.end(ErrClosed)
+		})
+	}
+	releasing.Wait()
+	return cmp.Or(errs...)
+}
+
+func (c *remoteClaim) timeOut() {
+	_ = c.whileOpen(func() (bool, error) { // if it fails, the lease lapses to the same effect
+		if time.Now().Before(c.deadline) {
+			return false, nil // it has just been extended
+		}
+		c.missedDeadline()
+		return true, c.conclude(timeoutOutcome, false)
+	})
+}
+
+func (c *remoteClaim) extend(by time.Duration) error {
+	if _, err := later(c.queue.store.now(), by, "an extension"); err != nil {
+		return err
+	}
+	return c.whileOpen(func() (bool, error) {
+		if !time.Now().Before(c.deadline) {
+			return false, c.errStale()
+		}
+		if current, err := c.isCurrent(context.Background()); err != nil {
+			return errors.Is(err, ErrStale), err
+		} else if current {
+			_ = c.held.Renew() // renewClaims does too
+		}
+		c.deadline = time.Now().Add(by)
+		c.timer.Reset(by)
+		return false, nil
+	})
+}
+
+// isCurrent reports whether the claim's record is the latest in its slot. If
+// not, the message has been replaced, or else the error is ErrStale.
+func (c *remoteClaim) isCurrent(ctx context.Context) (bool, error) {
+	latest, err := c.queue.latestIn(ctx, c.parcel.slot())
+	switch {
+	case err != nil && !errors.Is(err, ErrNotFound):
+		return false, err
+	case err == nil && (latest.seq == c.parcel.seq || latest.id != c.id):
+		return latest.id == c.id, nil
+	}
+	_ = c.held.Done(ctx) // in case a fault has left it behind its next version
+	return false, c.errStale()
+}
+
+// conclude stores the outcome. Somebody who is told the result gets ErrStale where it is due.
+func (c *remoteClaim) conclude(o outcome, told bool) error {
+	ctx, q, p := context.Background(), c.queue, *c.parcel
+	f, err := q.policy().decide(&p.entry, o, q.store.now())
+	switch {
+	case err != nil:
+		return err
+	case f.reason != alive:
+		// A message that has been replaced dies only of a rejection.
+		if current, err := c.isCurrent(ctx); err != nil || !current && f.reason != reasonRejected {
+			return cmp.Or(err, c.held.Done(ctx))
+		}
+		return q.kill(ctx, &p, f.reason, f.cause)
+	case f.waits:
+		err = c.writeAgain(ctx, &p)
+	case !told && p.key.isZero():
+		return c.held.Done(ctx)
+	default: // its key must be free at once
+		err = q.records.Delete(ctx, p.seq)
+	}
+	if errors.Is(err, driver.ErrConflict) || errors.Is(err, driver.ErrAbsent) {
+		if _, err = c.isCurrent(ctx); err == nil {
+			err = c.held.Done(ctx)
+		}
+	}
+	return err
+}
+
+// writeAgain is a retry. Telling the server to redeliver later would count as a
+// lapse, and keep the message among the unacked ones meanwhile.
+func (c *remoteClaim) writeAgain(ctx context.Context, p *parcel) error {
+	for {
+		_, err := c.queue.records.Swap(ctx, c.queue.wrap(p), p.seq)
+		if err == nil {
+			break
+		}
+		if !errors.Is(err, driver.ErrConflict) {
+			return err
+		}
+		// A conflict may also be another's write to the slot that then fails.
+		if current, checkErr := c.isCurrent(ctx); !current {
+			return cmp.Or(checkErr, err)
+		}
+		time.Sleep(conflictPause)
+	}
+	if err := c.queue.records.Delete(ctx, p.seq); err != nil && !errors.Is(err, driver.ErrAbsent) {
+		c.log(slog.LevelWarn, "cannot remove a retried message's last version; it is passed over when it lapses", slog.Any("error", err))
+	}
+	return nil
+}
+
+// hearOfCancel ends the handler, if it is here, of a message that some replica has cancelled.
+func (s *RemoteStore) hearOfCancel(note []byte) {
+	var t timer
+	if decodeRemote(note, t.code) != nil {
+		return
+	}
+	for _, c := range s.openClaims() {
+		if c.id == t.id && c.queue.name == t.queue {
+			c.interrupt(errCancelled)
+		}
+	}
+}
+
+// Receive is [Queue.Receive]. It can take half a second to notice that ctx has ended.
+func (q *RemoteQueue) Receive(ctx context.Context) (*Delivery, error) {
+	return q.receive(ctx, fetchWait)
+}
+
+// TryReceive is [Queue.TryReceive].
+func (q *RemoteQueue) TryReceive(ctx context.Context) (*Delivery, error) { return q.receive(ctx, 0) }
+
+func (q *RemoteQueue) receive(ctx context.Context, wait time.Duration) (*Delivery, error) {
+	for ctx.Err() == nil {
+		if q.life.stopping.reached() {
+			return nil, ErrClosed
+		}
+		var got *remoteClaim
+		switch fetched, err := q.fetch(1, wait, func(c *remoteClaim) { got = c }); {
+		case got != nil:
+			d := new(Delivery)
+			if err := got.load(d); err != nil {
+				return nil, err
+			}
+			return d, nil
+		case err != nil && wait == 0:
+			return nil, err
+		case err != nil:
+			q.life.pause("Receive", err)
+		case fetched == 0 && wait == 0:
+			return nil, ErrEmpty
+		}
+	}
+	return nil, ctx.Err()
+}
+
+// Consume is [Queue.Consume]. Each worker waits until the server has its result.
+func (q *RemoteQueue) Consume(ctx context.Context, h Handler, opts *ConsumeOptions) error {
+	return q.consume(ctx, &remoteSource{queue: q, arrived: make(chan struct{}, 1)}, h, opts)
+}
+
+// A remoteSource feeds Consume from one fetch at a time, for as many messages as there are free workers.
+type remoteSource struct {
+	queue    *RemoteQueue
+	arrived  chan struct{}
+	fetching sync.WaitGroup
+
+	mu     sync.Mutex
+	inbox  []*remoteClaim
+	busy   bool
+	broken error // the last fetch's
+}
+
+func (src *remoteSource) ready() <-chan struct{} { return src.arrived }
+
+func (src *remoteSource) failure() error { return nil }
+
+func (src *remoteSource) exchange(_, taken []claim, want int) (_ []claim, none, err error) {
+	src.mu.Lock()
+	defer src.mu.Unlock()
+	for ; len(taken) < want && len(src.inbox) > 0; src.inbox = src.inbox[1:] {
+		taken = append(taken, src.inbox[0])
+	}
+	switch missing := want - len(taken); {
+	case missing == 0:
+		return taken, nil, nil
+	case src.broken != nil:
+		none, src.broken = src.broken, nil
+		return taken, none, nil
+	case !src.busy:
+		src.busy = true
+		src.fetching.Go(func() { src.fetch(missing) })
+	}
+	return taken, ErrEmpty, nil
+}
+
+func (src *remoteSource) fetch(n int) {
+	report := func(change func()) {
+		src.mu.Lock()
+		defer src.mu.Unlock()
+		change()
+		signal(src.arrived)
+	}
+	_, err := src.queue.fetch(n, fetchWait, func(c *remoteClaim) {
+		report(func() { src.inbox = append(src.inbox, c) })
+	})
+	report(func() { src.busy, src.broken = false, err })
+}
+
+func (src *remoteSource) finish(done []claim) error {
+	src.fetching.Wait()
+	left := src.inbox
+	for _, c := range left {
+		c.finish(outcome{kind: unstarted})
+	}
+	for _, c := range done {
+		left = append(left, c.(*remoteClaim)) //nolint:forcetypeassert // they come from exchange
+	}
+	return releaseClaims(left)
+}
