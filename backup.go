@@ -146,7 +146,7 @@ func buildStore(dir string, fill func(temp string) error) error {
 	if err != nil {
 		return diskError(err)
 	}
-	defer os.RemoveAll(temp) //nolint:errcheck // gone already, unless there is an error to report
+	defer os.RemoveAll(temp) // gone already, unless there is an error to report
 	if err := fill(temp); err != nil {
 		return err
 	}

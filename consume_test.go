@@ -84,12 +84,12 @@ func TestHandlerContextEnds(t *testing.T) {
 				id, start, ended := q.send("a").ID, time.Now(), make(chan error, 1)
 				ctx, stop := context.WithCancel(context.WithValue(bg, key{}, "value"))
 				defer stop()
-				go q.Consume(ctx, func(ctx context.Context, _ *Delivery) error {
+				q.consumeToTheEnd(ctx, 1, func(ctx context.Context, _ *Delivery) error {
 					assert.Equal(t, "value", ctx.Value(key{}))
 					<-ctx.Done()
 					ended <- context.Cause(ctx)
 					return ctx.Err()
-				}, nil)
+				})
 				synctest.Wait()
 				c.end(f, id, stop)
 				require.ErrorIs(t, <-ended, c.cause)
@@ -246,12 +246,12 @@ func TestHandlerKeepsItsDeadlineAfterItsDeliveryIsSettled(t *testing.T) {
 			f.q("q").send("a")
 			require.NoError(t, f.q("q").expect("a").Reject(bg, nil))
 			dead, start, ended := f.q("q").letters(), time.Now(), make(chan time.Duration, 1)
-			defer dead.consume(ConsumeOptions{}, func(ctx context.Context, d *Delivery) error {
+			dead.consumeToTheEnd(bg, 1, func(ctx context.Context, d *Delivery) error {
 				assert.NoError(t, settle(dead.Queue, d))
 				<-ctx.Done()
 				ended <- time.Since(start)
 				return nil
-			})()
+			})
 			assert.Equal(t, defaultAckTimeout, <-ended)
 		})
 	}

@@ -182,12 +182,13 @@ func deliversNothingWrong(t *testing.T, dir string, messages int) {
 }
 
 func TestEveryByteChanged(t *testing.T) {
+	stride := 20 / effort(20, 20) // 1, unless -short
 	for _, closed := range []bool{true, false} {
 		synctest.Test(t, func(t *testing.T) {
 			im, want := smallStore(t, closed)
 			rng, scratch := seeded(baseSeed(t)), t.TempDir()
 			for _, name := range slices.Sorted(maps.Keys(im)) {
-				for at := range im[name] {
+				for at := 0; at < len(im[name]); at += stride {
 					survives(t, im.with(name, flipped(im[name], at, byte(1+rng.IntN(255)))), scratch, want)
 				}
 			}
@@ -307,7 +308,7 @@ func TestPaddingAheadOfTheLogIsNoTornTail(t *testing.T) {
 		assert.Equal(t, want, dump(t, f.Store))
 		f.q("q").send("goes right behind the last commit")
 		f.reopen()
-		assert.EqualValues(t, f.log.newest.size, len(readImage(t, f.dir)[name]))
+		assert.Len(t, readImage(t, f.dir)[name], int(f.log.newest.size))
 		assert.Empty(t, f.logged.String())
 	}, noSyncs)
 }

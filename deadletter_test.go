@@ -66,7 +66,7 @@ func TestManyExpireAtOnceInTheirOrder(t *testing.T) {
 }
 
 func TestNoExpiredMessageIsDeliveredWhileExpiryLags(t *testing.T) {
-	inBubble(t, func(t *testing.T, f *fixture) {
+	inBubble(t, func(_ *testing.T, f *fixture) {
 		q := f.q("q", QueueConfig{TTL: time.Second})
 		q.sendAll(make([]string, 5*stepSize)...)
 		f.stepClock(time.Hour)

@@ -227,8 +227,8 @@ func (tx *txn) trim(queues ...*Queue) error {
 		return nil
 	}
 	defer func() { tx.trimming = tx.trimming[:0] }()
-	for i := 0; i < len(tx.trimming); i++ {
-		for q := tx.trimming[i]; !q.fits(0, 0); {
+	for next := 0; next != len(tx.trimming); next++ { // which grows meanwhile
+		for q := tx.trimming[next]; !q.fits(0, 0); {
 			head, _ := q.bin.head()
 			e, _ := tx.message(head.id())
 			reason := reasonMaxLen

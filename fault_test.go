@@ -89,7 +89,7 @@ func runWithFault(t *testing.T, seed uint64, f *fault) {
 	defer s.Close()
 	w, state := &workload{Store: s, rng: seeded(seed)}, ""
 	ops := w.setUp()
-	for step := 0; step < 45; step++ {
+	for range 45 {
 		if len(ops) == 0 {
 			op, _ := w.next()
 			ops = append(ops, op)

@@ -17,6 +17,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/dueq/dueq/internal/disk"
@@ -34,10 +35,13 @@ type testingT interface {
 	Logf(format string, args ...any)
 }
 
-// effort picks the size of a randomised test: DUEQ_LONG=1 asks for the long one.
+// effort picks the size of a randomised test. DUEQ_LONG=1 asks for the long one, and -short for a tenth of the quick one.
 func effort(quick, long int) int {
 	if os.Getenv("DUEQ_LONG") != "" {
 		return long
+	}
+	if testing.Short() {
+		return max(1, quick/10)
 	}
 	return quick
 }
@@ -246,6 +250,15 @@ func (q testQueue) consume(opts ConsumeOptions, h Handler) (stop func() error) {
 	}
 }
 
+// consumeToTheEnd runs Consume until ctx ends or the store closes.
+func (q testQueue) consumeToTheEnd(ctx context.Context, workers int, h Handler) {
+	go func() {
+		if err := q.Consume(ctx, h, &ConsumeOptions{Workers: workers}); err != nil {
+			assert.True(q.t, errors.Is(err, ErrClosed) || errors.Is(err, ErrNotFound), err)
+		}
+	}()
+}
+
 // pass lets fake time go by, and all that it sets off.
 func pass(d time.Duration) {
 	time.Sleep(d)
@@ -398,7 +411,6 @@ func checkInvariants(t testingT, s *Store) {
 		}
 		require.Equal(t, want[number], totals{b.waiting, b.ready, b.unacked.len, b.keys.len, placed, b.bytes, b.letters})
 	}
-	require.Equal(t, live, s.liveBytes)
-	require.Equal(t, expiring, s.expiries.len)
+	require.Equal(t, []any{live, expiring}, []any{s.liveBytes, s.expiries.len})
 	require.Len(t, s.leases, s.deadlines.len)
 }

@@ -79,15 +79,12 @@ func (t *timeline) presize(n int) { t.head.marks = make([]mark, 0, n) }
 // insert adds a mark that is not yet in the set.
 func (t *timeline) insert(m mark) {
 	r := t.runFor(m)
-	for len(r.marks) >= runLength && len(r.marks) == cap(r.marks) {
-		if r.next == nil && r.endsBefore(m) {
-			t.addRun(r, &run{from: m, marks: make([]mark, 0, runLength)})
-		} else if len(r.marks) >= unreadRunLength {
-			t.split(r)
-		} else {
-			break
-		}
-		r = t.runFor(m)
+	if r.fullAt(runLength) && r.next == nil && r.endsBefore(m) {
+		t.addRun(r, &run{from: m, marks: make([]mark, 0, runLength)})
+		r = r.next
+	}
+	for ; r.fullAt(unreadRunLength); r = t.runFor(m) {
+		t.split(r)
 	}
 	if r.endsBefore(m) {
 		r.sorted++
@@ -308,6 +305,8 @@ func (t *timeline) dropRun(r *run) {
 		t.tail = r.prev
 	}
 }
+
+func (r *run) fullAt(length int) bool { return len(r.marks) >= length && len(r.marks) == cap(r.marks) }
 
 // endsBefore reports whether r is sorted and would stay so with m appended.
 func (r *run) endsBefore(m mark) bool {

@@ -8,7 +8,7 @@ import (
 )
 
 func TestTimelineAgreesWithASortedSlice(t *testing.T) {
-	for seed := range uint64(12) {
+	for seed := range uint64(effort(20, 200)) {
 		rng := seeded(baseSeed(t) + seed)
 		tl, want := new(timeline), []mark(nil)
 		spread, n := pick[int64](rng, 1, 50, 1e6), uint64(0)

@@ -48,7 +48,7 @@ func (l *ledger) read(t *testing.T, output string) {
 		verb, rest, _ := strings.Cut(line, " ")
 		tokens := strings.Fields(rest)
 		set := map[string]map[string]bool{"storing": {}, "stored": l.stored, "removing": l.mayBeGone, "removed": l.gone}[verb]
-		require.NotNil(t, set, "the child said: %s", output[strings.Index(output, line):])
+		require.NotNil(t, set, "the child said: %s", output[max(0, len(output)-4000):])
 		for _, token := range tokens {
 			set[token] = true
 		}
@@ -280,14 +280,14 @@ func TestMessageThatKillsTheProcessDiesAlone(t *testing.T) {
 		require.NoError(t, err)
 		q, err := s.Lookup("q")
 		require.NoError(t, err)
-		go q.Consume(bg, func(_ context.Context, d *Delivery) error {
+		testQueue{q, t}.consumeToTheEnd(bg, neighbours+1, func(_ context.Context, d *Delivery) error {
 			if string(d.Body) == "poison" {
 				<-time.After(20 * time.Millisecond)
 				os.Exit(9)
 			}
 			<-time.After(60 * time.Millisecond) // long enough to be running at every crash
 			return nil
-		}, &ConsumeOptions{Workers: neighbours + 1})
+		})
 		require.Eventually(t, func() bool { return q.Stats().Total == 0 }, time.Minute, time.Millisecond)
 		require.NoError(t, s.Close())
 		return

@@ -337,7 +337,7 @@ func (m *model) receive() {
 	}
 	require.NoError(m.t, err)
 	require.Equal(m.t, list[0].describe(), describeDelivery(d))
-	time.Sleep(1) // no two deadlines are the same
+	time.Sleep(time.Nanosecond) // no two deadlines are the same
 	list[0].held, list[0].heldUntil = d, time.Now().Add(modelAckTimeout-1)
 }
 
@@ -385,7 +385,7 @@ func (m *model) settle() {
 	case "extend":
 		require.NoError(m.t, d.Extend(bg, modelAckTimeout))
 		x.heldUntil = time.Now().Add(modelAckTimeout)
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 	}
 }
 

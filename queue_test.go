@@ -217,7 +217,7 @@ func TestIdleStoreWritesNothingAndWakesOnceASecond(t *testing.T) {
 		for i := range 50 {
 			q := f.q(fmt.Sprint(i))
 			q.send("x", Message{Delay: time.Duration(1 + i*int(time.Hour)), TTL: time.Hour})
-			defer q.consume(ConsumeOptions{Workers: 4}, func(context.Context, *Delivery) error { return nil })()
+			q.consumeToTheEnd(bg, 4, ackAll)
 		}
 		pass(10 * time.Second)
 		files, before := readImage(t, f.dir), readings.Load()

@@ -132,7 +132,7 @@ func (src *leaseSource) store(needs durability, done []claim, then func(*txn)) e
 	src.queue.store.easeTightness()
 	return src.queue.store.transact(needs, func(tx *txn) error {
 		for _, held := range done {
-			l := held.(*lease) //nolint:forcetypeassert // they come from exchange
+			l := held.(*lease) // they come from exchange
 			// If this fails, the ack deadline brings the message back.
 			if err := tx.try(func() error { return tx.release(l) }); err != nil {
 				l.log(slog.LevelError, "cannot settle a delivery", slog.Any("error", err))

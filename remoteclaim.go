@@ -23,6 +23,7 @@ type remoteClaim struct {
 	queue  *RemoteQueue
 	held   driver.Held
 	parcel *parcel
+	source *remoteSource // if it is for Consume
 
 	settling sync.Mutex // held throughout, so that whoever finds it closed knows that it is settled
 	closed   bool
@@ -148,10 +149,16 @@ func (c *remoteClaim) release() error {
 	}))
 }
 
+// handled lets the worker go on while the server confirms, so that this overlaps with the next fetch.
 func (c *remoteClaim) handled() {
-	if err := c.release(); err != nil {
-		c.log(slog.LevelError, "cannot settle a delivery", slog.Any("error", err))
-	}
+	src := c.source
+	src.settling <- struct{}{}
+	go func() {
+		defer func() { <-src.settling }()
+		if err := c.release(); err != nil {
+			c.log(slog.LevelError, "cannot settle a delivery", slog.Any("error", err))
+		}
+	}()
 }
 
 func releaseClaims(claims []*remoteClaim) error {
@@ -272,101 +279,4 @@ func (s *RemoteStore) hearOfCancel(note []byte) {
 			c.interrupt(errCancelled)
 		}
 	}
-}
-
-// Receive is [Queue.Receive]. It can take half a second to notice that ctx has ended.
-func (q *RemoteQueue) Receive(ctx context.Context) (*Delivery, error) {
-	return q.receive(ctx, fetchWait)
-}
-
-// TryReceive is [Queue.TryReceive].
-func (q *RemoteQueue) TryReceive(ctx context.Context) (*Delivery, error) { return q.receive(ctx, 0) }
-
-func (q *RemoteQueue) receive(ctx context.Context, wait time.Duration) (*Delivery, error) {
-	for ctx.Err() == nil {
-		if q.life.stopping.reached() {
-			return nil, ErrClosed
-		}
-		var got *remoteClaim
-		switch fetched, err := q.fetch(1, wait, func(c *remoteClaim) { got = c }); {
-		case got != nil:
-			d := new(Delivery)
-			if err := got.load(d); err != nil {
-				return nil, err
-			}
-			return d, nil
-		case err != nil && wait == 0:
-			return nil, err
-		case err != nil:
-			q.life.pause("Receive", err)
-		case fetched == 0 && wait == 0:
-			return nil, ErrEmpty
-		}
-	}
-	return nil, ctx.Err()
-}
-
-// Consume is [Queue.Consume]. Each worker waits until the server has its result.
-func (q *RemoteQueue) Consume(ctx context.Context, h Handler, opts *ConsumeOptions) error {
-	return q.consume(ctx, &remoteSource{queue: q, arrived: make(chan struct{}, 1)}, h, opts)
-}
-
-// A remoteSource feeds Consume from one fetch at a time, for as many messages as there are free workers.
-type remoteSource struct {
-	queue    *RemoteQueue
-	arrived  chan struct{}
-	fetching sync.WaitGroup
-
-	mu     sync.Mutex
-	inbox  []*remoteClaim
-	busy   bool
-	broken error // the last fetch's
-}
-
-func (src *remoteSource) ready() <-chan struct{} { return src.arrived }
-
-func (src *remoteSource) failure() error { return nil }
-
-func (src *remoteSource) exchange(_, taken []claim, want int) (_ []claim, none, err error) {
-	src.mu.Lock()
-	defer src.mu.Unlock()
-	for ; len(taken) < want && len(src.inbox) > 0; src.inbox = src.inbox[1:] {
-		taken = append(taken, src.inbox[0])
-	}
-	switch missing := want - len(taken); {
-	case missing == 0:
-		return taken, nil, nil
-	case src.broken != nil:
-		none, src.broken = src.broken, nil
-		return taken, none, nil
-	case !src.busy:
-		src.busy = true
-		src.fetching.Go(func() { src.fetch(missing) })
-	}
-	return taken, ErrEmpty, nil
-}
-
-func (src *remoteSource) fetch(n int) {
-	report := func(change func()) {
-		src.mu.Lock()
-		defer src.mu.Unlock()
-		change()
-		signal(src.arrived)
-	}
-	_, err := src.queue.fetch(n, fetchWait, func(c *remoteClaim) {
-		report(func() { src.inbox = append(src.inbox, c) })
-	})
-	report(func() { src.busy, src.broken = false, err })
-}
-
-func (src *remoteSource) finish(done []claim) error {
-	src.fetching.Wait()
-	left := src.inbox
-	for _, c := range left {
-		c.finish(outcome{kind: unstarted})
-	}
-	for _, c := range done {
-		left = append(left, c.(*remoteClaim)) //nolint:forcetypeassert // they come from exchange
-	}
-	return releaseClaims(left)
 }

@@ -19,7 +19,7 @@ func collectEntries(all iter.Seq[*entry]) map[ID]entry {
 }
 
 func TestTableAgreesWithAMap(t *testing.T) {
-	for seed := range uint64(6) {
+	for seed := range uint64(effort(6, 60)) {
 		rng := seeded(baseSeed(t) + seed)
 		var tb table
 		var ids []ID // ever used

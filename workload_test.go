@@ -52,8 +52,8 @@ func (w *workload) message() Message {
 func (w *workload) next() (op func() error, confirms bool) {
 	q, _ := w.Lookup(pick(w.rng, "a", "a", "b", "c", "a.dead"))
 	var id ID
-	for m := range q.List(bg, &ListOptions{OmitBodies: true}) {
-		if m != nil && (id == 0 || w.rng.IntN(2) == 0) {
+	for m, err := range q.List(bg, &ListOptions{OmitBodies: true}) {
+		if err == nil && (id == 0 || w.rng.IntN(2) == 0) {
 			id = m.ID
 		}
 	}

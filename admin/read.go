@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"math"
 	"slices"
 	"strconv"
@@ -199,8 +198,8 @@ func countCauses(r *request) (any, error) {
 		}
 	}
 	causes := []causeCount{}
-	for c := range maps.Keys(counts) {
-		causes = append(causes, causeCount{c, counts[c]})
+	for c, n := range counts {
+		causes = append(causes, causeCount{c, n})
 	}
 	slices.SortFunc(causes, func(a, b causeCount) int {
 		return cmp.Or(b.Messages-a.Messages, cmp.Compare(a.Cause, b.Cause), cmp.Compare(a.Reason, b.Reason))
@@ -216,7 +215,7 @@ func export(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, r.stream("application/jsonl", func(w io.Writer) error {
+	r.stream("application/jsonl", func(w io.Writer) error {
 		var damage error
 		lines := json.NewEncoder(w)
 		for m, err := range q.List(r.Context(), r.listOptions()) {
@@ -232,14 +231,16 @@ func export(r *request) (any, error) {
 		}
 		return damage
 	})
+	return nil, nil
 }
 
 func backup(r *request) (any, error) {
-	return nil, r.stream("application/x-tar", func(w io.Writer) error { return r.store.Backup(r.Context(), w) })
+	r.stream("application/x-tar", func(w io.Writer) error { return r.store.Backup(r.Context(), w) })
+	return nil, nil
 }
 
 // stream sends what fill writes. The status has gone by the time that fails, so the error goes in a trailer.
-func (r *request) stream(contentType string, fill func(io.Writer) error) error {
+func (r *request) stream(contentType string, fill func(io.Writer) error) {
 	r.w.Header().Set("Content-Type", contentType)
 	r.w.Header().Set("Content-Disposition", "attachment")
 	r.w.Header().Set("Trailer", api.ErrorTrailer)
@@ -250,5 +251,4 @@ func (r *request) stream(contentType string, fill func(io.Writer) error) error {
 		text, _ := json.Marshal(sent) // two strings
 		r.w.Header().Set(api.ErrorTrailer, string(text))
 	}
-	return nil
 }

@@ -168,7 +168,8 @@ var suite = []behaviour{
 		for _, state := range []dueq.State{dueq.Delayed, dueq.Ready, dueq.Unacked} {
 			assert.Equal(t, []string{string(state)}, q.listed(&dueq.ListOptions{State: state}))
 		}
-		for first := range q.List(bg, nil) {
+		for first, err := range q.List(bg, nil) {
+			require.NoError(t, err)
 			assert.Equal(t, []string{"ready", "delayed"}, q.listed(&dueq.ListOptions{After: first.Cursor}))
 			break
 		}

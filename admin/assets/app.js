@@ -4,7 +4,7 @@ import {
   barChart, bodyText, bytes, card, confirmed, count, div, exactly, facts, h, lineChart, period, soft, span, table, text, tile, when,
 } from "./ui.js";
 
-const REFRESH_MS = 1000, SAMPLES = 60, BODY_BYTES = 64 * 1024;
+const REFRESH_MS = 1000, SAMPLES = 60, PAGE_SIZE = 25, BODY_BYTES = 64 * 1024;
 const REASONS = ["rejected", "delivery_limit", "expired", "maxlen", "corrupt"];
 const RATES = [["enqueued", "blue"], ["acked", "green"], ["retried", "amber"], ["died", "red"]];
 
@@ -100,7 +100,7 @@ function overviewPage() {
     update(tiles, depthTiles(o.queues), tile("Disk", bytes(o.disk_bytes), `${bytes(o.live_bytes)} live`, o.disk_full ? "red" : ""));
     update(rates, rateChart(() => true));
     update(list, table([
-      ["Queue", "clip", (q) => [link({ queue: q.name }, text(q.name)), " ", pausedPill(q)]],
+      ["Queue", "wrap", (q) => [link({ queue: q.name }, text(q.name)), " ", pausedPill(q)]],
       ["Ready", "number", (q) => count(q.ready)],
       ["Oldest ready", "number wide", (q) => span(slowTone(q.oldest_ready_seconds), age(q.ready, q.oldest_ready_seconds))],
       ["Delayed", "number", (q) => count(q.delayed)],
@@ -128,7 +128,7 @@ function finder(queue) {
 }
 
 async function messageList(route, tabs) {
-  const { queue } = route, page = await call("messages", route), death = (m) => m["x-death"]?.[0] ?? {};
+  const { queue } = route, page = await call("messages", { ...route, limit: PAGE_SIZE }), death = (m) => m["x-death"]?.[0] ?? {};
   const details = isDead(queue)
     ? [["Died", "wide", (m) => when(death(m)["last-time"])], ["Reason", "wide", (m) => span("pill red", death(m).reason)], ["Cause", "clip", (m) => text(death(m).cause)]]
     : [["State", "wide", (m) => m.state], ["Due", "", (m) => when(m.deliver_at)], ["Attempt", "number wide", (m) => m.attempt]];

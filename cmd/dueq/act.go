@@ -90,11 +90,12 @@ func (cmd *consumeCmd) Run(a *app) error {
 		}
 		for n := uint(0); a.ctx.Err() == nil && (cmd.Limit == 0 || n < cmd.Limit); {
 			got, err := post[api.Received](c, "receive", p)
-			if errors.Is(err, dueq.ErrEmpty) && cmd.Follow {
+			switch empty := errors.Is(err, dueq.ErrEmpty); {
+			case empty && cmd.Follow:
 				continue
-			} else if errors.Is(err, dueq.ErrEmpty) {
-				break
-			} else if err != nil {
+			case empty:
+				return nil
+			case err != nil:
 				return err
 			}
 			body, settle := string(got.Message.Body), "ack"

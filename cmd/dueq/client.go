@@ -64,8 +64,8 @@ func (a *app) connect(opts dueq.Options, use func(*client) error) (err error) {
 	if err != nil {
 		return err
 	}
-	pipes, server := make(pipeListener), &http.Server{Handler: handler} //nolint:gosec // no network
-	go server.Serve(pipes)                                              //nolint:errcheck // it ends with Close
+	pipes, server := make(pipeListener), &http.Server{Handler: handler}
+	go server.Serve(pipes) //nolint:errcheck // it ends with Close
 	defer server.Close()
 	inProcess := &http.Client{Transport: &http.Transport{DialContext: pipes.dial}}
 	return use(&client{ctx: a.ctx, http: inProcess, base: &url.URL{Scheme: "http", Host: "store"}})

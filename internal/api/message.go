@@ -111,7 +111,7 @@ func DecodeMessage(line []byte) (dueq.StoredMessage, error) {
 	problem := ""
 	if !utf8.Valid(line) {
 		problem = "it is not UTF-8 text"
-	} else if line[0] != '{' {
+	} else if !bytes.HasPrefix(line, []byte("{")) {
 		problem = "it is not a JSON object; each line is one, such as {\"body\": \"text\"}"
 	} else if err := decoder.Decode(&m); err != nil {
 		problem = err.Error()
