@@ -382,7 +382,7 @@ func checkInvariants(t testingT, s *Store) {
 	}
 	want := map[uint32]totals{}
 	var live int64
-	expiring := 0
+	withTTL := 0
 	for e := range s.messages.all() {
 		b, sum := s.bins[e.bin], want[e.bin]
 		live += e.footprint()
@@ -391,7 +391,7 @@ func checkInvariants(t testingT, s *Store) {
 			sum.keys++
 		}
 		if e.expires != 0 && !e.is(inFlight) {
-			expiring++
+			withTTL++
 		}
 		if e.is(inFlight) {
 			sum.unacked++
@@ -409,8 +409,9 @@ func checkInvariants(t testingT, s *Store) {
 		for _, past := range b.earlier {
 			placed += past.ready.len
 		}
-		require.Equal(t, want[number], totals{b.waiting, b.ready, b.unacked.len, b.keys.len, placed, b.bytes, b.letters})
+		got := totals{b.waiting, b.ready, b.unacked.len, b.keys.len, placed, b.bytes, b.letters}
+		require.Equal(t, want[number], got)
 	}
-	require.Equal(t, []any{live, expiring}, []any{s.liveBytes, s.expiries.len})
+	require.Equal(t, []any{live, withTTL}, []any{s.liveBytes, s.expiries.len})
 	require.Len(t, s.leases, s.deadlines.len)
 }
