@@ -326,6 +326,18 @@ func operations(backlog int) []benchOperation {
 		{name: "Replace", run: enqueue(farFuture.with(func(m *Message, i int) { m.Key, m.Replace = existing(i), true }))},
 		{name: "DelayHeader", run: enqueue(ready.with(func(m *Message, _ int) { m.Headers = map[string]string{"x-delay": "1"} }))},
 		{name: "CancelKey", run: afterLoading(fresh, call(func(b *bench, i int) error { return errorOf(b.queue.CancelKey(bg, fresh(i).Key)) }))},
+		{name: "Get, Reschedule and Cancel", run: func(b *bench) {
+			first, err := b.queue.Enqueue(bg, ready(0))
+			b.check(err)
+			afterLoading(ready, call(func(b *bench, i int) error {
+				id := first.ID + ID(i)
+				return errors.Join(errorOf(b.queue.Get(bg, id)), b.queue.Reschedule(bg, id, time.Now()), errorOf(b.queue.Cancel(bg, id)))
+			}))(b)
+		}},
+		{name: "Bind and Unbind", run: call(func(b *bench, i int) error {
+			binding := Binding{"topic", "q", strconv.Itoa(i)}
+			return errors.Join(b.store.Bind(bg, binding), b.store.Unbind(bg, binding))
+		})},
 		{name: "RescheduleKey", run: call(func(b *bench, i int) error {
 			return b.queue.RescheduleKey(bg, existing(i), time.Now().Add(farFuture(i).Delay))
 		})},
@@ -396,6 +408,52 @@ func BenchmarkBackup(b *testing.B) {
 			b.check(b.store.Backup(bg, io.Discard))
 		}
 	})
+}
+
+// once reports figures that were measured a single time, because setting up takes far longer.
+func once(b *testing.B, name string, figures map[string]float64) {
+	b.Run(name, func(b *testing.B) {
+		b.ReportMetric(0, "ns/op")
+		for unit, figure := range figures {
+			b.ReportMetric(figure, unit)
+		}
+	})
+}
+
+func BenchmarkPurgeAndDelete(b *testing.B) {
+	for _, n := range backlogs() {
+		bb, figures := newBench(b, Options{}, nil), map[string]float64{}
+		for unit, remove := range map[string]func(*Queue) error{
+			"purge-ms":  func(q *Queue) error { return errorOf(q.Purge(bg)) },
+			"delete-ms": func(q *Queue) error { return bb.store.DeleteQueue(bg, q.Name()) },
+		} {
+			q := bb.declare(unit, nil)
+			bb.load(q, n, farFuture)
+			start := time.Now()
+			bb.check(remove(q))
+			figures[unit] = time.Since(start).Seconds() * 1e3
+		}
+		once(b, fmt.Sprint("backlog=", n), figures)
+	}
+}
+
+// BenchmarkDisk reports the most that the directory holds while three million
+// messages come and go behind long delays, one in a hundred of them for good.
+func BenchmarkDisk(b *testing.B) {
+	for _, n := range []int{1, 1_000_000} {
+		bb, peak := newBench(b, Options{}, nil), int64(0)
+		bb.load(bb.queue, n, farFuture)
+		for range 600 {
+			bb.load(bb.queue, 5000, ready.with(func(m *Message, i int) {
+				if i%100 == 0 {
+					randomDelay(m, i)
+				}
+			}))
+			bb.drain(bb.queue, 4950, benchCallers)
+			peak = max(peak, dirSize(b, bb.store.dir))
+		}
+		once(b, fmt.Sprint("backlog=", n), map[string]float64{"peak-MB": float64(peak) / 1e6, "live-MB": float64(bb.queue.Stats().Bytes) / 1e6})
+	}
 }
 
 func liveHeap() (bytes uint64, collection time.Duration) {
@@ -475,10 +533,6 @@ func BenchmarkStalls(b *testing.B) {
 			time.Sleep(time.Millisecond)
 		}
 		slices.Sort(waits)
-		b.Run(phase.name, func(b *testing.B) { // the phases build on each other, so each runs once
-			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(waits[len(waits)*99/100].Seconds()*1e3, "p99-ms")
-			b.ReportMetric(waits[len(waits)-1].Seconds()*1e3, "worst-ms")
-		})
+		once(b, phase.name, map[string]float64{"p99-ms": waits[len(waits)*99/100].Seconds() * 1e3, "worst-ms": waits[len(waits)-1].Seconds() * 1e3})
 	}
 }

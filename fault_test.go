@@ -162,7 +162,7 @@ func ackAll(context.Context, *Delivery) error { return nil }
 func TestFailedFsyncStopsTheStoreUntilItIsReopened(t *testing.T) {
 	g := &gate{op: disk.OpSync}
 	inBubble(t, func(t *testing.T, f *fixture) {
-		q, result := f.q("q"), make(chan error)
+		q, result := f.q("q"), make(chan error, 1)
 		q.send("confirmed", Message{Delay: time.Hour})
 		go func() { result <- q.Consume(bg, ackAll, nil) }()
 		synctest.Wait()

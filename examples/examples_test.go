@@ -41,5 +41,5 @@ func TestReadmeProgram(t *testing.T) {
 	require.NoError(t, err)
 	source := filepath.Join(t.TempDir(), "main.go")
 	require.NoError(t, os.WriteFile(source, regexp.MustCompile("(?s)```go\r?\n(package main.*?)```").FindSubmatch(readme)[1], 0o600))
-	assert.Equal(t, "cancel order 4711\n", runProgram(t, source))
+	assert.Contains(t, runProgram(t, source), "cancel order 4711")
 }

@@ -171,5 +171,5 @@ func (im *importer) send(batch []numberedLine) error {
 }
 
 func stoppedAt(line int, err error) error {
-	return fmt.Errorf("line %d: %w\nnothing from that line on was stored; to go on from it, add --from-line %d", line, err, line)
+	return fmt.Errorf("line %d: %w. Nothing from that line on was stored; to go on from it, add --from-line %d", line, err, line)
 }

@@ -15,6 +15,7 @@ func TestParseTime(t *testing.T) {
 	now := time.Date(2030, 1, 2, 3, 4, 5, 0, time.UTC)
 	for text, after := range map[string]time.Duration{
 		"2030-01-02T03:04:05Z": 0, " 2030-01-02 04:04:05.5+01:00\r": time.Second / 2, "2030-01-02t03:04:05z": 0, "Now": 0,
+		"2030-01-02T05:04:05+0200": 0, "2030-01-02 03:04:05+00": 0, "2030-01-02T03:04Z": -5 * time.Second,
 		"1893553445000": 0, "1.893553445e12": 0, "90s": 90 * time.Second, "+1H 30m": 90 * time.Minute, "7d": 168 * time.Hour,
 		"1.5d12h": 48 * time.Hour, "-5m": -5 * time.Minute,
 	} {

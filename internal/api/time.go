@@ -38,13 +38,18 @@ func ParseDuration(text string) (time.Duration, error) {
 	return 24*days + d, nil
 }
 
+// zonedLayouts are RFC 3339, and how strftime and databases write the same.
+var zonedLayouts = []string{time.RFC3339, "2006-01-02T15:04:05Z0700", "2006-01-02T15:04:05Z07", "2006-01-02T15:04Z07:00"}
+
 // ParseTime reads RFC 3339, Unix milliseconds, "now", or a duration from now.
 // It refuses what could mean two things: a time with no zone, or a number that
 // is more likely seconds or microseconds.
 func ParseTime(text string, now time.Time) (time.Time, error) {
 	clean := strings.ToUpper(strings.TrimSpace(text))
-	if t, err := time.Parse(time.RFC3339, strings.Replace(clean, " ", "T", 1)); err == nil {
-		return t, nil
+	for _, layout := range zonedLayouts {
+		if t, err := time.Parse(layout, strings.Replace(clean, " ", "T", 1)); err == nil {
+			return t, nil
+		}
 	}
 	if clean == "NOW" {
 		return now, nil
