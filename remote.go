@@ -73,7 +73,7 @@ func OpenRemote(d driver.Store, o *Options) (*RemoteStore, error) {
 	s := &RemoteStore{driver: d, opts: opts, queues: map[string]*RemoteQueue{}, claims: map[*remoteClaim]bool{}}
 	s.init(opts.Logger)
 	if s.timers, err = d.Declare(context.Background(), timersName, nil, false); err == nil {
-		s.stopListening, err = d.Listen(s.hearOfCancel)
+		s.stopListening, err = d.Listen(s.hear)
 	}
 	if err != nil {
 		return nil, err
@@ -288,7 +288,10 @@ func (s *RemoteStore) onTimer(held driver.Held) error {
 	if t.at > s.now() { // the server's clock is ahead of this one
 		err = s.setTimer(ctx, t)
 	} else if err == nil {
-		err = q.expire(ctx, t.id)
+		var p *parcel
+		if p, err = q.latestIn(ctx, idSlot(t.id)); err == nil {
+			_, err = q.expire(ctx, p)
+		}
 	}
 	if err != nil && !errors.Is(err, ErrNotFound) {
 		return err

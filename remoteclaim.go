@@ -7,8 +7,10 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/dueq/dueq/internal/codec"
 	"github.com/dueq/dueq/internal/driver"
 )
 
@@ -24,6 +26,8 @@ type remoteClaim struct {
 	held   driver.Held
 	parcel *parcel
 	source *remoteSource // if it is for Consume
+
+	replaced atomic.Bool // a note has said so
 
 	settling sync.Mutex // held throughout, so that whoever finds it closed knows that it is settled
 	closed   bool
@@ -192,10 +196,8 @@ func (c *remoteClaim) extend(by time.Duration) error {
 		if !time.Now().Before(c.deadline) {
 			return false, c.errStale()
 		}
-		if current, err := c.isCurrent(context.Background()); err != nil {
+		if _, err := c.isCurrent(context.Background()); err != nil {
 			return errors.Is(err, ErrStale), err
-		} else if current {
-			_ = c.held.Renew() // renewClaims does too
 		}
 		c.deadline = time.Now().Add(by)
 		c.timer.Reset(by)
@@ -203,17 +205,30 @@ func (c *remoteClaim) extend(by time.Duration) error {
 	})
 }
 
-// isCurrent reports whether the claim's record is the latest in its slot. If
-// not, the message has been replaced, or else the error is ErrStale.
+// isCurrent reports whether the claim's record is still its message's latest.
+// If not, the message has been replaced, or else the error is ErrStale.
 func (c *remoteClaim) isCurrent(ctx context.Context) (bool, error) {
-	latest, err := c.queue.latestIn(ctx, c.parcel.slot())
+	q, own := c.queue, c.parcel.seq
+	latest, err := q.latestIn(ctx, idSlot(c.id))
+	if errors.Is(err, ErrNotFound) || err == nil && latest.seq < own {
+		if err = q.records.CatchUp(ctx, own); err == nil {
+			latest, err = q.latestIn(ctx, idSlot(c.id))
+		}
+	}
 	switch {
 	case err != nil && !errors.Is(err, ErrNotFound):
 		return false, err
-	case err == nil && (latest.seq == c.parcel.seq || latest.id != c.id):
-		return latest.id == c.id, nil
+	case err == nil && latest.seq == own:
+		return true, nil
+	case err == nil && latest.seq > own: // the message lives on in that one
+		return false, cmp.Or(c.held.Done(ctx), c.errStale())
+	case c.replaced.Load():
+		return false, nil
+	case !c.parcel.key.isZero():
+		if _, err := q.latestIn(ctx, c.parcel.slot()); !errors.Is(err, ErrNotFound) {
+			return false, err // another message has its key
+		}
 	}
-	_ = c.held.Done(ctx) // in case a fault has left it behind its next version
 	return false, c.errStale()
 }
 
@@ -227,20 +242,17 @@ func (c *remoteClaim) conclude(o outcome, told bool) error {
 	case f.reason != alive:
 		// A message that has been replaced dies only of a rejection.
 		if current, err := c.isCurrent(ctx); err != nil || !current && f.reason != reasonRejected {
-			return cmp.Or(err, c.held.Done(ctx))
+			return err
 		}
 		return q.kill(ctx, &p, f.reason, f.cause)
 	case f.waits:
-		err = c.writeAgain(ctx, &p)
+		return c.writeAgain(ctx, &p)
 	case !told && p.key.isZero():
 		return c.held.Done(ctx)
-	default: // its key must be free at once
-		err = q.records.Delete(ctx, p.seq)
 	}
-	if errors.Is(err, driver.ErrConflict) || errors.Is(err, driver.ErrAbsent) {
-		if _, err = c.isCurrent(ctx); err == nil {
-			err = c.held.Done(ctx)
-		}
+	// This frees its key at once, and tells whether it was still there.
+	if err = q.records.Delete(ctx, p.seq); errors.Is(err, driver.ErrAbsent) {
+		_, err = c.isCurrent(ctx)
 	}
 	return err
 }
@@ -248,34 +260,55 @@ func (c *remoteClaim) conclude(o outcome, told bool) error {
 // writeAgain is a retry. Telling the server to redeliver later would count as a
 // lapse, and keep the message among the unacked ones meanwhile.
 func (c *remoteClaim) writeAgain(ctx context.Context, p *parcel) error {
+	q := c.queue
 	for {
-		_, err := c.queue.records.Swap(ctx, c.queue.wrap(p), p.seq)
+		_, err := q.records.Swap(ctx, q.wrap(p), idSlot(p.id), p.seq)
 		if err == nil {
 			break
 		}
 		if !errors.Is(err, driver.ErrConflict) {
 			return err
 		}
-		// A conflict may also be another's write to the slot that then fails.
-		if current, checkErr := c.isCurrent(ctx); !current {
-			return cmp.Or(checkErr, err)
+		if current, err := c.isCurrent(ctx); !current {
+			return err
 		}
-		time.Sleep(conflictPause)
+		time.Sleep(conflictPause) // the server was behind, or had another write under way
 	}
-	if err := c.queue.records.Delete(ctx, p.seq); err != nil && !errors.Is(err, driver.ErrAbsent) {
+	q.rewatchExpiry(ctx, p)
+	if err := q.records.Delete(ctx, p.seq); err != nil && !errors.Is(err, driver.ErrAbsent) {
 		c.log(slog.LevelWarn, "cannot remove a retried message's last version; it is passed over when it lapses", slog.Any("error", err))
 	}
 	return nil
 }
 
-// hearOfCancel ends the handler, if it is here, of a message that some replica has cancelled.
-func (s *RemoteStore) hearOfCancel(note []byte) {
-	var t timer
-	if decodeRemote(note, t.code) != nil {
+// A note tells whichever replica has a message in flight that it has been cancelled, or else replaced.
+type note struct {
+	queue string
+	id    ID
+	flags flags // superseded, or none
+}
+
+func (n *note) code(c *codec.Coder) {
+	c.String(&n.queue)
+	codec.Int(c, &n.id)
+	codec.Int(c, &n.flags)
+}
+
+func (s *RemoteStore) broadcast(n note) {
+	_ = s.driver.Broadcast(encodeRemote(n.code)) // without it, the holder learns when it settles
+}
+
+func (s *RemoteStore) hear(b []byte) {
+	var n note
+	if decodeRemote(b, n.code) != nil {
 		return
 	}
 	for _, c := range s.openClaims() {
-		if c.id == t.id && c.queue.name == t.queue {
+		switch {
+		case c.id != n.id || c.queue.name != n.queue:
+		case n.flags == superseded:
+			c.replaced.Store(true)
+		default:
 			c.interrupt(errCancelled)
 		}
 	}

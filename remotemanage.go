@@ -80,7 +80,7 @@ func (q *RemoteQueue) cancel(ctx context.Context, slot driver.Slot) (Cancelled, 
 		} else if !removed {
 			continue // a consumer has just settled it
 		}
-		_ = q.store.driver.Broadcast(encodeRemote((&timer{queue: q.name, id: p.id}).code)) // settling would tell it too
+		q.store.broadcast(note{queue: q.name, id: p.id})
 		// A consumer may have taken it between the look and the removal.
 		if later, err := q.stateOf(calm, p); err == nil && state == Ready {
 			state = later
@@ -119,11 +119,13 @@ func (q *RemoteQueue) reschedule(ctx context.Context, slot driver.Slot, at time.
 		if err != nil {
 			return err
 		}
-		if seq, err := q.records.Swap(calm, q.wrap(p), p.seq); err == nil {
-			return q.records.Trim(calm, p.slot(), seq)
+		if seq, err := q.records.Swap(calm, q.wrap(p), idSlot(p.id), p.seq); err == nil {
+			q.rewatchExpiry(calm, p)
+			return q.records.Trim(calm, idSlot(p.id), seq)
 		} else if !errors.Is(err, driver.ErrConflict) {
 			return err
 		}
+		time.Sleep(conflictPause)
 	}
 }
 
@@ -147,7 +149,7 @@ func (q *RemoteQueue) Redrive(ctx context.Context, id ID) error {
 		return err
 	}
 	// If the message itself is there, that version may be about to be removed.
-	if holder, err := home.occupy(ctx, home.wrap(&p), func(holder *parcel) bool { return holder.id == id }); err != nil {
+	if holder, err := home.occupy(ctx, &p, func(holder *parcel) bool { return holder.id == id }); err != nil {
 		return err
 	} else if holder != nil {
 		return errKeyTaken(holder.id, home.name, p.envelope.key)
@@ -159,15 +161,15 @@ func (q *RemoteQueue) Redrive(ctx context.Context, id ID) error {
 	return nil
 }
 
-func (q *RemoteQueue) expire(ctx context.Context, id ID) error {
-	p, err := q.latestIn(ctx, idSlot(id))
-	if err != nil || !p.hasExpired(q.store.now()) {
-		return err
+// expire makes a dead letter of p, if it is waiting and its TTL has run out.
+func (q *RemoteQueue) expire(ctx context.Context, p *parcel) (expired bool, err error) {
+	if !p.hasExpired(q.store.now()) {
+		return false, nil
 	}
 	if state, err := q.stateOf(ctx, p); err != nil || state == Unacked { // settling will see to it
-		return err
+		return false, err
 	}
-	return q.kill(ctx, p, reasonExpired, "")
+	return true, q.kill(ctx, p, reasonExpired, "")
 }
 
 // kill writes the dead letter, and then removes the message.
@@ -182,7 +184,7 @@ func (q *RemoteQueue) kill(ctx context.Context, p *parcel, reason reasonCode, ca
 			return err
 		}
 		// It replaces any letter that a fault has left from an earlier try.
-		if _, err := q.dead.occupy(ctx, q.dead.wrap(&letter), func(*parcel) bool { return true }); err != nil {
+		if _, err := q.dead.occupy(ctx, &letter, func(*parcel) bool { return true }); err != nil {
 			return err
 		}
 		notice.KeptIn = []string{q.dead.name}

@@ -15,8 +15,8 @@ import (
 // A RemoteQueue is a queue of a [RemoteStore]. Its methods mean what those of [Queue] do.
 //
 // A server has no transactions, so each change writes the message's next
-// version before it removes the last. A fault between the two repeats a
-// message, and never loses one.
+// version before it removes the last, and only the writer of a replacement
+// removes what that replaces. A fault or a race repeats a message, and never loses one.
 type RemoteQueue struct {
 	queueIdentity
 	store     *RemoteStore
@@ -85,6 +85,16 @@ func (q *RemoteQueue) watchExpiry(ctx context.Context, p *parcel) error {
 	return q.store.setTimer(ctx, timer{q.name, p.id, p.expires})
 }
 
+// rewatchExpiry comes after, since a timer may have fired meanwhile and found nothing to do.
+func (q *RemoteQueue) rewatchExpiry(ctx context.Context, p *parcel) {
+	const clockSkew = time.Second
+	if p.hasExpired(laterOrLatest(q.store.now(), clockSkew)) {
+		if err := q.watchExpiry(ctx, p); err != nil {
+			q.life.logger.Warn("dueq: a message may expire only when it comes to be delivered", "queue", q.name, "id", p.id, "error", err)
+		}
+	}
+}
+
 // Enqueue is [Queue.Enqueue].
 func (q *RemoteQueue) Enqueue(ctx context.Context, m Message) (Receipt, error) {
 	receipts, err := q.EnqueueBatch(ctx, []Message{m})
@@ -123,7 +133,7 @@ func (q *RemoteQueue) deposit(ctx context.Context, drafts []draft) ([]Receipt, e
 	if err != nil {
 		return nil, err
 	}
-	receipts, records := make([]Receipt, len(drafts)), make([]driver.Record, len(drafts))
+	receipts, records, parcels := make([]Receipt, len(drafts)), make([]driver.Record, len(drafts)), make([]*parcel, len(drafts))
 	for i := range drafts {
 		m := &drafts[i]
 		if m.Key != "" && len(drafts) > 1 {
@@ -140,17 +150,23 @@ func (q *RemoteQueue) deposit(ctx context.Context, drafts []draft) ([]Receipt, e
 		if err != nil {
 			return nil, blame(err, i, len(drafts))
 		}
-		receipts[i] = Receipt{ID: p.id, Queue: q.name, DeliverAt: time.Unix(0, p.due)}
+		parcels[i], receipts[i] = p, Receipt{ID: p.id, Queue: q.name, DeliverAt: time.Unix(0, p.due)}
 	}
 	if len(drafts) == 1 && (drafts[0].Key != "" || drafts[0].past != nil) {
 		replace := handlerOf(ctx).replaces(&q.queueIdentity, &drafts[0])
-		holder, err := q.occupy(ctx, records[0], func(*parcel) bool { return replace })
+		holder, err := q.occupy(ctx, parcels[0], func(*parcel) bool { return replace })
 		if holder != nil {
 			receipts[0] = Receipt{holder.id, q.name, time.Unix(0, holder.due), holder.id != receipts[0].ID}
 		}
 		return receipts, err
 	}
-	return receipts, q.records.Add(ctx, records...)
+	if err := q.records.Add(ctx, records...); err != nil {
+		return nil, err
+	}
+	for _, p := range parcels {
+		q.rewatchExpiry(ctx, p)
+	}
+	return receipts, nil
 }
 
 func (q *RemoteQueue) address(m *draft) (*parcel, error) {
@@ -162,52 +178,57 @@ func (q *RemoteQueue) address(m *draft) (*parcel, error) {
 	return p, m.address(&p.entry, &p.envelope, "", q.config.Load().TTL, q.store.now())
 }
 
-// occupy stores a record if its slot is free or replace accepts the holder. If not, it returns the holder.
-func (q *RemoteQueue) occupy(ctx context.Context, r driver.Record, replace func(holder *parcel) bool) (*parcel, error) {
-	for latest := uint64(0); ; {
-		seq, err := q.records.Swap(ctx, r, latest)
-		if err == nil && latest != 0 {
-			if err := q.records.Trim(ctx, r.Slot, seq); err != nil {
-				return nil, errorf(ErrOutcomeUnknown, "the message is stored, but the one that it replaces may be too: %w", err)
-			}
+// occupy stores p if nothing has its key, or its ID if it has none, or if replace
+// accepts the holder. If not, it returns the holder.
+func (q *RemoteQueue) occupy(ctx context.Context, p *parcel, replace func(holder *parcel) bool) (*parcel, error) {
+	for holder := new(parcel); ; {
+		seq, err := q.records.Swap(ctx, q.wrap(p), p.slot(), holder.seq)
+		if err == nil {
+			q.rewatchExpiry(ctx, p)
+			return nil, q.displace(ctx, holder, p, seq)
 		}
 		if !errors.Is(err, driver.ErrConflict) {
 			return nil, err
 		}
-		holder, err := q.latestIn(ctx, r.Slot)
-		switch {
+		switch holder, err = q.latestIn(ctx, p.slot()); {
 		case errors.Is(err, ErrNotFound): // it has just gone, or is still being written
-			latest = 0
+			holder = new(parcel)
 			time.Sleep(rand.N(conflictPause))
 		case err != nil:
 			return nil, err
 		case replace(holder):
-			latest = holder.seq
-		case !holder.hasExpired(q.store.now()):
-			return holder, nil
-		default: // its timer is late
-			if err := q.expire(ctx, holder.id); err != nil && !errors.Is(err, ErrNotFound) {
-				return nil, err
+		default:
+			if expired, err := q.expire(ctx, holder); err != nil || !expired { // its timer may be late
+				return holder, err
 			}
-			if again, _ := q.latestIn(ctx, r.Slot); again != nil && again.seq == holder.seq {
-				return holder, nil // in flight, and so not expired
-			}
-			latest = 0
+			holder = new(parcel)
 		}
 	}
 }
 
 const conflictPause = 4 * time.Millisecond
 
-// latestIn returns the latest message with the slot's key, or if it has none with its ID.
-func (q *RemoteQueue) latestIn(ctx context.Context, slot driver.Slot) (*parcel, error) {
-	var r driver.Record
-	var err error
-	if slot.Key != (driver.Key{}) {
-		r, err = q.records.ByKey(ctx, slot.Key)
-	} else {
-		r, err = q.records.ByID(ctx, slot.ID)
+// displace removes the holder, if any, whose place p has taken as record seq.
+func (q *RemoteQueue) displace(ctx context.Context, holder, p *parcel, seq uint64) (err error) {
+	switch holder.id {
+	case 0:
+	case p.id:
+		err = q.records.Trim(ctx, idSlot(p.id), seq)
+	default:
+		q.store.broadcast(note{q.name, holder.id, superseded})
+		if _, err = q.remove(ctx, holder); err == nil {
+			err = q.records.Trim(ctx, p.slot(), seq) // any that an earlier fault has left
+		}
 	}
+	if err != nil {
+		return errorf(ErrOutcomeUnknown, "the message is stored, but the one that it replaces may be too: %w", err)
+	}
+	return nil
+}
+
+// latestIn returns the latest version in a scope.
+func (q *RemoteQueue) latestIn(ctx context.Context, scope driver.Slot) (*parcel, error) {
+	r, err := q.records.Latest(ctx, scope)
 	if errors.Is(err, driver.ErrAbsent) {
 		return nil, errorf(ErrNotFound, "queue %q has no such message", q.name)
 	} else if err != nil {

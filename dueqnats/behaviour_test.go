@@ -252,6 +252,14 @@ var suite = []behaviour{
 		require.NoError(t, q.expect("v4").Ack(bg))
 		assert.False(t, q.send("v5", dueq.Message{Key: "k"}).Duplicate)
 	}},
+	{name: "a replaced holder can still be rejected", check: func(t *testing.T, q, dead subject) {
+		q.send("old", dueq.Message{Key: "k"})
+		old := q.expect("old")
+		q.send("new", dueq.Message{Key: "k", Replace: true})
+		require.NoError(t, q.expect("new").Ack(bg))
+		require.NoError(t, old.Reject(bg, nil))
+		dead.expect("old")
+	}},
 	{name: "of many who send one key, one wins", check: func(t *testing.T, q, _ subject) {
 		var stored atomic.Int32
 		var sending sync.WaitGroup

@@ -33,6 +33,8 @@ const (
 // errUnanswered marks a request that the server may have carried out.
 var errUnanswered = errors.New("no answer")
 
+var errLagging = errors.New("the stream's leader has not caught up")
+
 // insist repeats a request that is safe to repeat for as long as the cluster is between leaders or out of reach.
 func insist[T any](ctx context.Context, request func(context.Context) (T, error)) (T, error) {
 	for start := time.Now(); ; time.Sleep(retryPause) {
@@ -61,7 +63,7 @@ func mayPass(err error) bool {
 			hasCode(err, codeDuplicateInProcess, jetstream.JSErrCodeStreamNameInUse)
 	}
 	return slices.ContainsFunc([]error{
-		context.DeadlineExceeded, nats.ErrTimeout, nats.ErrNoResponders, nats.ErrDisconnected, nats.ErrReconnectBufExceeded, jetstream.ErrNoStreamResponse,
+		errLagging, context.DeadlineExceeded, nats.ErrTimeout, nats.ErrNoResponders, nats.ErrDisconnected, nats.ErrReconnectBufExceeded, jetstream.ErrNoStreamResponse,
 	}, func(kind error) bool { return errors.Is(err, kind) })
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/nats-io/nuid"
 
+	"github.com/dueq/dueq"
 	"github.com/dueq/dueq/internal/driver"
 )
 
@@ -51,15 +52,11 @@ func (q *queue) subject(state string, slot driver.Slot, version string) string {
 	return q.prefix + state + "." + hex(slot.ID>>32) + "." + keyToken(slot.Key) + "." + hex(slot.ID) + "." + version
 }
 
-func (q *queue) keyFilter(key driver.Key) string {
-	return q.prefix + "*." + hex(uint64(key.Bucket())) + "." + keyToken(key) + ".*.*"
-}
-
-func (q *queue) slotFilter(slot driver.Slot) string {
-	if slot.Key != (driver.Key{}) {
-		return q.keyFilter(slot.Key)
+func (q *queue) filter(scope driver.Slot) string {
+	if scope.Key != (driver.Key{}) {
+		return q.prefix + "*." + hex(uint64(scope.Key.Bucket())) + "." + keyToken(scope.Key) + ".*.*"
 	}
-	return q.subject("*", slot, "*")
+	return q.prefix + "*." + hex(scope.ID>>32) + ".*." + hex(scope.ID) + ".*"
 }
 
 // record reads a stored message. One that dueq did not publish keeps its sequence as its ID.
@@ -103,10 +100,10 @@ func (q *queue) publish(ctx context.Context, m *nats.Msg) (uint64, error) {
 	return ack.Sequence, nil
 }
 
-func (q *queue) Swap(ctx context.Context, r driver.Record, latest uint64) (uint64, error) {
+func (q *queue) Swap(ctx context.Context, r driver.Record, scope driver.Slot, latest uint64) (uint64, error) {
 	m := q.message(r)
 	m.Header.Set(jetstream.ExpectedLastSubjSeqHeader, strconv.FormatUint(latest, 10))
-	m.Header.Set(jetstream.ExpectedLastSubjSeqSubjHeader, q.slotFilter(r.Slot))
+	m.Header.Set(jetstream.ExpectedLastSubjSeqSubjHeader, q.filter(scope))
 	return q.publish(ctx, m)
 }
 
@@ -138,37 +135,50 @@ func (q *queue) Add(ctx context.Context, rs ...driver.Record) error {
 		}
 		m.Header.Set("Nats-Batch-Commit", "1")
 		// It is not sent again: the server refuses a batch with messages that it has, and says no more.
-		if _, err := q.js.PublishMsg(ctx, m, jetstream.WithRetryAttempts(0)); errors.Is(err, context.DeadlineExceeded) {
-			return changed(fmt.Errorf("%w: %w", errUnanswered, err))
+		_, err := q.js.PublishMsg(ctx, m, jetstream.WithRetryAttempts(0))
+		if _, refused := errors.AsType[*jetstream.APIError](err); refused || errors.Is(err, jetstream.ErrNoStreamResponse) {
+			return fmt.Errorf("dueqnats: %w", err)
 		} else if err != nil {
-			return changed(fmt.Errorf("dueqnats: %w", err))
+			return fmt.Errorf("%w: %w", dueq.ErrOutcomeUnknown, err)
 		}
 	}
 	return nil
 }
 
 func (q *queue) Delete(ctx context.Context, seq uint64) error {
-	tries := 0
-	_, err := insist(ctx, func(ctx context.Context) (struct{}, error) {
-		tries++
-		return struct{}{}, q.stream.DeleteMsg(ctx, seq)
-	})
-	if !errors.Is(err, jetstream.ErrMsgDeleteUnsuccessful) {
+	unanswered := false
+	remove := func() error {
+		_, err := insist(ctx, func(ctx context.Context) (struct{}, error) {
+			err := q.stream.DeleteMsg(ctx, seq)
+			unanswered = unanswered || err != nil && mayPass(err)
+			return struct{}{}, err
+		})
 		return changed(err)
 	}
-	// nats.go keeps only the text of the server's reason.
-	switch _, getErr := q.get(ctx, func(ctx context.Context) (*jetstream.RawStreamMsg, error) { return q.stream.GetMsg(ctx, seq) }); {
-	case !errors.Is(getErr, driver.ErrAbsent):
-		return err
-	case tries > 1:
-		return nil // an earlier try did it
+	// nats.go keeps only the text of the server's reason for a refusal, so it takes a look to learn it.
+	for try := 1; ; try++ {
+		err := remove()
+		if !errors.Is(err, jetstream.ErrMsgDeleteUnsuccessful) {
+			return err
+		}
+		if err := q.CatchUp(ctx, seq); err != nil {
+			return err
+		}
+		_, getErr := q.get(ctx, func(ctx context.Context) (*jetstream.RawStreamMsg, error) { return q.stream.GetMsg(ctx, seq) })
+		switch gone := errors.Is(getErr, driver.ErrAbsent); {
+		case gone && unanswered:
+			return nil // an earlier try did it
+		case gone:
+			return driver.ErrAbsent
+		case try == 3:
+			return err
+		}
 	}
-	return driver.ErrAbsent
 }
 
-func (q *queue) Trim(ctx context.Context, slot driver.Slot, seq uint64) error {
+func (q *queue) Trim(ctx context.Context, scope driver.Slot, seq uint64) error {
 	_, err := insist(ctx, func(ctx context.Context) (struct{}, error) {
-		return struct{}{}, q.stream.Purge(ctx, jetstream.WithPurgeSubject(q.slotFilter(slot)), jetstream.WithPurgeSequence(seq))
+		return struct{}{}, q.stream.Purge(ctx, jetstream.WithPurgeSubject(q.filter(scope)), jetstream.WithPurgeSequence(seq))
 	})
 	return changed(err)
 }
@@ -183,18 +193,22 @@ func (q *queue) get(ctx context.Context, request func(context.Context) (*jetstre
 	return q.record(m.Subject, m.Sequence, m.Data), nil
 }
 
-func (q *queue) last(ctx context.Context, filter string) (driver.Record, error) {
+func (q *queue) Latest(ctx context.Context, scope driver.Slot) (driver.Record, error) {
 	return q.get(ctx, func(ctx context.Context) (*jetstream.RawStreamMsg, error) {
-		return q.stream.GetLastMsgForSubject(ctx, filter)
+		return q.stream.GetLastMsgForSubject(ctx, q.filter(scope))
 	})
 }
 
-func (q *queue) ByID(ctx context.Context, id uint64) (driver.Record, error) {
-	return q.last(ctx, q.prefix+"*."+hex(id>>32)+".*."+hex(id)+".*")
-}
-
-func (q *queue) ByKey(ctx context.Context, key driver.Key) (driver.Record, error) {
-	return q.last(ctx, q.keyFilter(key))
+// CatchUp waits for the stream's leader. The consumer's may be another server, and apply a message sooner.
+func (q *queue) CatchUp(ctx context.Context, seq uint64) error {
+	_, err := insist(ctx, func(ctx context.Context) (jetstream.Stream, error) {
+		stream, err := q.js.Stream(ctx, q.name)
+		if err == nil && stream.CachedInfo().State.LastSeq < seq {
+			err = errLagging
+		}
+		return stream, err
+	})
+	return err
 }
 
 func (q *queue) Next(ctx context.Context, seq uint64) (driver.Record, error) {

@@ -15,14 +15,14 @@ import (
 var (
 	// ErrAbsent means that there is no such queue or record.
 	ErrAbsent = errors.New("absent")
-	// ErrConflict means that the slot's latest record is not the one that was expected.
+	// ErrConflict means that a scope's latest record is not the one that was expected.
 	ErrConflict = errors.New("conflict")
 )
 
 // A Key is the digest of a message's key, or zero.
 type Key [2]int64
 
-// A Slot is where the versions of one message are kept, and those of all that have held its key.
+// A Slot says whose a record is. As a scope, it means the records with its Key or, if that is zero, with its ID.
 type Slot struct {
 	ID  uint64
 	Key Key
@@ -49,7 +49,9 @@ type Record struct {
 	Data []byte
 	// Due is when to hand it out, or zero for at once. A driver sets it only in records that it is given.
 	Due time.Time
-	// Seq grows with each record that a queue stores, and when one falls due.
+	// Seq grows with each record that a queue stores, and when one falls due. One
+	// that is removed just then may still appear, so Seq does not tell which of two
+	// messages came later.
 	Seq uint64
 	// Delayed says that it has not been released for delivery.
 	Delayed bool
@@ -75,16 +77,17 @@ type Store interface {
 type Queue interface {
 	// Add stores all the records or none, whatever their slots hold.
 	Add(ctx context.Context, rs ...Record) error
-	// Swap stores a record if the latest Seq in its slot is the given one, or zero for none. It returns the new one.
-	Swap(ctx context.Context, r Record, latest uint64) (uint64, error)
+	// Swap stores a record if the latest Seq in a scope is the given one, or zero for none. It returns the new one.
+	Swap(ctx context.Context, r Record, scope Slot, latest uint64) (uint64, error)
 	// Delete removes one record.
 	Delete(ctx context.Context, seq uint64) error
-	// Trim removes a slot's records before seq.
-	Trim(ctx context.Context, slot Slot, seq uint64) error
+	// Trim removes a scope's records before seq.
+	Trim(ctx context.Context, scope Slot, seq uint64) error
 
-	// ByID and ByKey return the latest record of a message, or with a key.
-	ByID(ctx context.Context, id uint64) (Record, error)
-	ByKey(ctx context.Context, key Key) (Record, error)
+	// Latest returns the latest record in a scope.
+	Latest(ctx context.Context, scope Slot) (Record, error)
+	// CatchUp returns once reads take in all up to seq. A record can be handed out before they do.
+	CatchUp(ctx context.Context, seq uint64) error
 	// Next returns the first record after seq.
 	Next(ctx context.Context, seq uint64) (Record, error)
 	Counts(ctx context.Context) (Counts, error)
