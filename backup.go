@@ -9,6 +9,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/dueq/dueq/internal/disk"
@@ -87,71 +88,96 @@ func (n *byteCounter) Write(b []byte) (int, error) {
 }
 
 // Restore makes a store in dir, which must be new or empty, from what
-// [Store.Backup] wrote. It verifies the result, and leaves nothing if it fails.
+// [Store.Backup] wrote, and verifies it. If the backup is damaged, dir gets what
+// [Repair] can read of it, and the error matches [ErrCorrupt]. After any other
+// error, dir is as it was.
 func Restore(ctx context.Context, r io.Reader, dir string) error {
-	return buildStore(dir, func(temp string) error {
-		var d disk.FS
-		if err := d.MkdirAll(filepath.Join(temp, logDir)); err != nil {
-			return diskError(err)
+	var report *Report
+	err := buildStore(dir, func(scratch string) (string, error) {
+		unpacked, repaired := filepath.Join(scratch, "backup"), filepath.Join(scratch, "repaired")
+		err := unpack(ctx, tar.NewReader(r), unpacked)
+		if err == nil {
+			_, err = Verify(ctx, unpacked)
 		}
-		for archive, name := tar.NewReader(r), ""; name != checkpointFile; {
-			if err := ctx.Err(); err != nil {
-				return err
-			}
-			header, err := archive.Next()
-			if err != nil {
-				return errorf(ErrInvalid, "the backup is cut short, or is none: %w", err)
-			}
-			name = header.Name
-			if _, ok := parseSegmentName(path.Base(name)); name != checkpointFile && (!ok || name != path.Join(logDir, path.Base(name))) {
-				return errorf(ErrInvalid, "the backup holds %.100q, which is no file of a store", name)
-			}
-			err = d.WriteFile(filepath.Join(temp, filepath.FromSlash(name)), func(w io.Writer) error {
-				_, err := io.CopyBuffer(w, archive, make([]byte, scanBufferSize))
-				return err
-			})
-			if errors.Is(err, io.ErrUnexpectedEOF) {
-				return errorf(ErrInvalid, "the backup is cut short in %s", name)
-			} else if err != nil {
-				return diskError(err)
-			}
+		if !errors.Is(err, ErrCorrupt) {
+			return unpacked, err
 		}
-		_, err := Verify(ctx, temp)
-		return err
+		report, err = Repair(ctx, unpacked, repaired)
+		return repaired, err
 	})
+	if err == nil && report != nil {
+		return errorf(ErrCorrupt, "so was the backup; %s has what could be read (whole messages: %d; damaged, and now dead letters: %d)",
+			dir, report.Messages, len(report.Damaged))
+	}
+	return err
 }
 
-// buildStore has fill make a store beside dir, and then puts that in its place,
-// so that a half-built store never passes for a whole one.
-func buildStore(dir string, fill func(temp string) error) error {
+func unpack(ctx context.Context, archive *tar.Reader, dir string) error {
+	var d disk.FS
+	if err := d.MkdirAll(filepath.Join(dir, logDir)); err != nil {
+		return diskError(err)
+	}
+	for name := ""; name != checkpointFile; {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		header, err := archive.Next()
+		if err != nil {
+			return errorf(ErrInvalid, "the backup is cut short, or is none: %w", err)
+		}
+		name = header.Name
+		if _, ok := parseSegmentName(path.Base(name)); name != checkpointFile && (!ok || name != path.Join(logDir, path.Base(name))) {
+			return errorf(ErrInvalid, "the backup holds %.100q, which is no file of a store", name)
+		}
+		err = d.WriteFile(filepath.Join(dir, filepath.FromSlash(name)), func(w io.Writer) error {
+			_, err := io.CopyBuffer(w, archive, make([]byte, scanBufferSize))
+			return err
+		})
+		if errors.Is(err, io.ErrUnexpectedEOF) {
+			return errorf(ErrInvalid, "the backup is cut short in %s", name)
+		} else if err != nil {
+			return diskError(err)
+		}
+	}
+	return nil
+}
+
+// buildStore has build make a store somewhere in a scratch directory inside dir,
+// which may be a mount point, and then moves its files up. The checkpoint goes
+// last, so a half-built store never passes for a whole one.
+func buildStore(dir string, build func(scratch string) (built string, err error)) (err error) {
 	if dir == "" {
 		return errorf(ErrInvalid, "the directory's name is empty")
 	}
-	dir, err := filepath.Abs(dir)
-	if err != nil {
-		return diskError(err)
-	}
-	files, err := os.ReadDir(dir)
-	if len(files) > 0 {
-		return errorf(ErrInvalid, "%s is not empty", dir)
-	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return diskError(err)
-	}
 	var d disk.FS
-	if err := errors.Join(d.Remove(dir), d.MkdirAll(filepath.Dir(dir))); err != nil {
-		return diskError(err)
+	files, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		defer func() {
+			if err != nil {
+				_ = os.Remove(dir) // if it is still empty
+			}
+		}()
+		err = d.MkdirAll(dir)
 	}
-	temp, err := os.MkdirTemp(filepath.Dir(dir), filepath.Base(dir)+disk.TempSuffix)
 	if err != nil {
 		return diskError(err)
 	}
-	defer os.RemoveAll(temp) // gone already, unless there is an error to report
-	if err := fill(temp); err != nil {
-		return err
+	if i := slices.IndexFunc(files, func(f fs.DirEntry) bool { return f.Name() != "lost+found" }); i >= 0 {
+		return errorf(ErrInvalid, "%s is not empty: it has %q", dir, files[i].Name())
 	}
-	if err := d.Rename(temp, dir); err != nil {
+	scratch, err := os.MkdirTemp(dir, "dueq.unfinished-")
+	if err != nil {
 		return diskError(err)
 	}
-	return diskError(d.SyncParent(dir))
+	defer os.RemoveAll(scratch)
+	built, err := build(scratch)
+	for _, name := range []string{logDir, checkpointFile} {
+		if err == nil {
+			err = diskError(d.Rename(filepath.Join(built, name), filepath.Join(dir, name)))
+		}
+		if err == nil {
+			err = diskError(d.SyncParent(filepath.Join(dir, name)))
+		}
+	}
+	return err
 }

@@ -68,8 +68,27 @@ func TestBadBackupRestoresNothing(t *testing.T) {
 		refused(good.Bytes()[:end], ErrInvalid)
 	}
 	refused(hostile.Bytes(), ErrInvalid)
-	refused(bytes.Replace(good.Bytes(), []byte("precious"), []byte("Precious"), 1), ErrCorrupt)
 	require.ErrorIs(t, Restore(bg, &good, f.dir), ErrInvalid, "it never overwrites")
+}
+
+func TestDamagedBackupRestoresWhatCanBeRead(t *testing.T) {
+	f := newFixture(t)
+	f.q("q").sendAll("precious", "victim")
+	var archive bytes.Buffer
+	require.NoError(t, f.Backup(bg, &archive))
+	require.NoError(t, f.Close())
+
+	volume := t.TempDir()
+	require.NoError(t, os.Mkdir(filepath.Join(volume, "lost+found"), 0o700))
+	before, err := os.Stat(volume)
+	require.NoError(t, err)
+	require.ErrorIs(t, Restore(bg, bytes.NewReader(bytes.Replace(archive.Bytes(), []byte("victim"), []byte("Victim"), 1)), volume), ErrCorrupt)
+	after, err := os.Stat(volume)
+	require.NoError(t, err)
+	assert.True(t, os.SameFile(before, after), "it could be a mount point")
+	f.openAt(volume)
+	assert.Equal(t, []string{"precious"}, f.q("q").drain())
+	assert.EqualValues(t, 1, f.q("q").Dead().Stats().DeadLetters.Corrupt)
 }
 
 func TestBackupStopsWithItsContextOrWriter(t *testing.T) {

@@ -200,7 +200,7 @@ func (d *deposit) refuse(tx *txn, refusing []int) error {
 			continue
 		}
 		for i, receipt := range d.receiptsOf(at) {
-			if receipt.Duplicate {
+			if receipt.Duplicate || d.drafts[i].past != nil {
 				continue
 			}
 			e, env, err := d.address(tx, q, &d.drafts[i])

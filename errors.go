@@ -52,7 +52,7 @@ type CorruptError struct {
 
 // Error names the place and the way out.
 func (e *CorruptError) Error() string {
-	return fmt.Sprintf("%v: %s (Repair copies what can be read to a new store)", ErrCorrupt, e.describe())
+	return fmt.Sprintf("%v: %s (Repair, or the command dueq repair, copies what can be read to a new store)", ErrCorrupt, e.describe())
 }
 
 // Unwrap returns [ErrCorrupt].

@@ -5,6 +5,7 @@ import (
 	"context"
 	"math"
 	"slices"
+	"time"
 )
 
 // Import is EnqueueBatch for messages that have a past, such as those that List
@@ -12,7 +13,8 @@ import (
 // EnqueuedAt, ExpiresAt, Exchange, Attempt, Redelivered and Deaths. A DeadLetter
 // stays one, and does not hold its Key. They get new IDs.
 //
-// A message whose EnqueuedAt is zero is due, and expires, as a new one does.
+// If EnqueuedAt is zero, a due time in the past means now, as for a new message.
+// What a full queue refuses becomes no dead letter, even under RejectPublishDLX.
 func (q *Queue) Import(ctx context.Context, stored []StoredMessage) ([]Receipt, error) {
 	drafts, size, err := q.store.opts.prepareStored(stored)
 	if err != nil {
@@ -54,7 +56,7 @@ func (m *StoredMessage) checkPast() error {
 	case len(m.Deaths) > maxDeaths:
 		return errorf(ErrTooLarge, "the message has %d deaths; the limit is %d", len(m.Deaths), maxDeaths)
 	}
-	err := cmp.Or(enqueuedErr, expiresErr, checkLength("Exchange", m.Exchange, maxNameLength))
+	err := cmp.Or(enqueuedErr, expiresErr, (&ListOptions{State: m.State}).validate(), checkLength("Exchange", m.Exchange, maxNameLength))
 	for _, d := range m.Deaths {
 		err = cmp.Or(err, d.check())
 	}
@@ -102,14 +104,14 @@ func (m *StoredMessage) restore(e *entry, env *envelope) {
 	if m.DeadLetter {
 		e.letter = m.Deaths[0].Reason.code()
 	}
-	if m.EnqueuedAt.IsZero() {
-		return
+	if !m.EnqueuedAt.IsZero() {
+		env.enqueuedAt = unixNanos(m.EnqueuedAt)
 	}
-	if env.enqueuedAt = unixNanos(m.EnqueuedAt); !m.DeliverAt.IsZero() {
+	if !m.EnqueuedAt.IsZero() && !m.DeliverAt.IsZero() {
 		e.due = unixNanos(m.DeliverAt)
 	}
 	if !m.ExpiresAt.IsZero() {
 		e.expires = max(1, unixNanos(m.ExpiresAt))
-		env.lifetime = cmp.Or(env.lifetime, max(1, m.ExpiresAt.Sub(m.DeliverAt)))
+		env.lifetime = cmp.Or(env.lifetime, max(1, time.Duration(e.expires-e.due)))
 	}
 }

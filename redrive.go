@@ -141,5 +141,5 @@ func (r *refusals) err() error {
 	if r.count == 0 {
 		return nil
 	}
-	return errorf(errors.Join(r.first[:]...), "%d dead letters stay", r.count)
+	return errorf(errors.Join(r.first[:]...), "dead letters that stay: %d", r.count)
 }

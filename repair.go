@@ -25,25 +25,27 @@ func Repair(ctx context.Context, from, to string) (*Report, error) {
 	}
 	defer s.closeFiles() //nolint:errcheck // only read from
 	v := &salvage{Store: s, report: new(Report)}
-	err = buildStore(to, func(temp string) error {
-		if err := v.load(ctx); err != nil {
-			return diskError(err)
-		}
-		repaired, err := Open(temp, &Options{Logger: slog.New(slog.DiscardHandler)})
-		if err != nil {
-			return err
-		}
-		if err := errors.Join(v.copyTo(ctx, repaired), repaired.Close()); err != nil {
-			return err
-		}
-		_, err = Verify(ctx, temp)
-		return err
-	})
+	err = buildStore(to, func(scratch string) (string, error) { return scratch, v.buildIn(ctx, scratch) })
 	if err != nil {
 		return nil, err
 	}
 	slices.Sort(v.report.Damaged)
 	return v.report, nil
+}
+
+func (v *salvage) buildIn(ctx context.Context, dir string) error {
+	if err := v.load(ctx); err != nil {
+		return diskError(err)
+	}
+	repaired, err := Open(dir, &Options{Logger: slog.New(slog.DiscardHandler)})
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(v.copyTo(ctx, repaired), repaired.Close()); err != nil {
+		return err
+	}
+	_, err = Verify(ctx, dir)
+	return err
 }
 
 // remains is what could be read of one message.

@@ -35,7 +35,7 @@ func enqueue(r *request) (any, error) {
 			ms = append(ms, m)
 		}
 	}
-	name, dead := strings.CutSuffix(r.params.Get("queue"), ".dead")
+	name, dead := strings.CutSuffix(r.params.Get("queue"), api.DeadSuffix)
 	q, err := r.store.Queue(name, nil)
 	if err != nil {
 		return nil, err

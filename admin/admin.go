@@ -92,7 +92,7 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	if r.Method != e.method && (r.Method != http.MethodHead || e.method != http.MethodGet) {
 		w.Header().Set("Allow", e.method)
-		writeJSON(w, http.StatusMethodNotAllowed, api.Error{Text: "use " + e.method, Kind: "invalid"})
+		writeJSON(w, http.StatusMethodNotAllowed, api.Invalidf("use %s", e.method))
 		return
 	}
 	answer, err := h.serve(e, w, r)

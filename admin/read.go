@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"bufio"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -127,11 +126,13 @@ func listMessages(r *request) (any, error) {
 		if m == nil {
 			return nil, damage
 		}
-		if scanned++; len(page.Messages) == limit || scanned > mostScanned {
+		scanned++
+		if len(page.Messages) == limit || scanned > mostScanned {
 			page.Next = last
 			break
 		}
-		if last = m.Cursor; !r.hasCause(m) {
+		last = m.Cursor
+		if !r.hasCause(m) {
 			continue
 		}
 		if damage == nil && m.Size <= largestPreviewed {
@@ -148,7 +149,8 @@ func listMessages(r *request) (any, error) {
 
 func shown(m *dueq.StoredMessage, damage error, bodyBytes int) api.Message {
 	out := api.MessageOf(m)
-	if out.CutBody(bodyBytes); damage != nil {
+	out.CutBody(bodyBytes)
+	if damage != nil {
 		out.Damage = damage.Error()
 	}
 	return out
@@ -222,7 +224,8 @@ func export(r *request) (any, error) {
 			if m == nil {
 				return err
 			}
-			if damage = cmp.Or(damage, err); err != nil || m.Replaced || !r.hasCause(m) {
+			damage = cmp.Or(damage, err)
+			if err != nil || m.Replaced || !r.hasCause(m) {
 				continue
 			}
 			if err := lines.Encode(api.MessageOf(m)); err != nil {
@@ -239,16 +242,8 @@ func backup(r *request) (any, error) {
 	return nil, nil
 }
 
-// stream sends what fill writes. The status has gone by the time that fails, so the error goes in a trailer.
 func (r *request) stream(contentType string, fill func(io.Writer) error) {
 	r.w.Header().Set("Content-Type", contentType)
 	r.w.Header().Set("Content-Disposition", "attachment")
-	r.w.Header().Set("Trailer", api.ErrorTrailer)
-	buffered := bufio.NewWriterSize(r.w, 64<<10)
-	err := fill(buffered)
-	if err = cmp.Or(err, buffered.Flush()); err != nil {
-		sent, _ := api.ErrorOf(err)
-		text, _ := json.Marshal(sent) // two strings
-		r.w.Header().Set(api.ErrorTrailer, string(text))
-	}
+	_ = api.WriteStream(r.w, fill) // the client has gone
 }

@@ -34,7 +34,7 @@ func (cmd *enqueueCmd) message(a *app) (api.Message, error) {
 	for _, header := range cmd.Header {
 		name, value, ok := strings.Cut(header, "=")
 		if !ok {
-			return m, usagef("the header %q is not NAME=VALUE", header)
+			return m, api.Invalidf("the header %q is not NAME=VALUE", header)
 		}
 		m.BinaryHeaders = append(m.BinaryHeaders, [2]api.Text{api.Text(name), api.Text(value)})
 	}
@@ -43,10 +43,11 @@ func (cmd *enqueueCmd) message(a *app) (api.Message, error) {
 		return m, nil
 	}
 	if isTerminal(a.stdin) {
-		return m, usagef("give the body as an argument, or on standard input")
+		return m, api.Invalidf("give the body as an argument, or on standard input")
 	}
 	body, err := io.ReadAll(io.LimitReader(a.stdin, api.LongestLine))
-	if m.Body = api.Text(body); len(body) == api.LongestLine {
+	m.Body = api.Text(body)
+	if len(body) == api.LongestLine {
 		return m, fmt.Errorf("%w: the body has over %d bytes", dueq.ErrTooLarge, api.LongestLine)
 	}
 	return m, err
@@ -80,7 +81,7 @@ type consumeCmd struct {
 
 func (cmd *consumeCmd) Run(a *app) error {
 	if cmd.Raw && (a.JSON || isTerminal(a.stdout)) {
-		return usagef("--raw is for a file or a pipe, and does not go with --json")
+		return api.Invalidf("--raw is for a file or a pipe, and does not go with --json")
 	}
 	return a.connect(toChange, func(c *client) error {
 		c.ctx = context.WithoutCancel(a.ctx) // an interrupt must not strand a delivery
@@ -164,15 +165,16 @@ type redriveCmd struct {
 
 func (cmd *redriveCmd) Run(a *app) error {
 	if cmd.All == (cmd.ID != "") || !cmd.All && cmd.deathFilter != (deathFilter{}) {
-		return usagef("give either an ID, or --all with any of --reason and --cause")
+		return api.Invalidf("give either an ID, or --all with any of --reason and --cause")
 	}
 	return a.connect(toChange, func(c *client) error {
 		p := params{"queue": cmd.Queue, "id": cmd.ID, "all": fmt.Sprint(cmd.All), "reason": cmd.Reason, "cause": cmd.Cause}
 		progress := a.showProgress("Redriving", "")
 		defer progress.stop()
 		return a.act(c, "redrive", p, func(done api.Done) string {
-			if progress.stop(); done.Messages == 0 && !strings.HasSuffix(cmd.Queue, ".dead") {
-				return fmt.Sprintf("%s holds no such dead letters. Its own are in %s.", safe(cmd.Queue), safe(cmd.Queue+".dead"))
+			progress.stop()
+			if done.Messages == 0 && !strings.HasSuffix(cmd.Queue, api.DeadSuffix) {
+				return fmt.Sprintf("%s holds no such dead letters. Its own are in %s.", safe(cmd.Queue), safe(cmd.Queue+api.DeadSuffix))
 			}
 			return fmt.Sprintf("Sent back %s.", plural(done.Messages, "dead letter"))
 		})

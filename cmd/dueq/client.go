@@ -44,14 +44,14 @@ func (a *app) connect(opts dueq.Options, use func(*client) error) (err error) {
 	if a.URL != "" {
 		base, err := url.Parse(a.URL)
 		if err != nil || base.Host == "" || base.Scheme != "http" && base.Scheme != "https" {
-			return usagef("--url must begin with http:// or https://")
+			return api.Invalidf("--url must begin with http:// or https://")
 		}
 		// Following a redirect could turn an action into a GET, or hand the token to another server.
 		stay := func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
-		return use(&client{a.ctx, &http.Client{CheckRedirect: stay}, base, cmp.Or(a.Token, base.Query().Get("token"))})
+		return use(&client{a.ctx, &http.Client{CheckRedirect: stay}, base, cmp.Or(base.Query().Get("token"), a.Token)})
 	}
 	if a.Dir == "" {
-		return usagef("say which store, with --dir or --url")
+		return api.Invalidf("say which store, with --dir or --url")
 	}
 	store, err := a.open(opts)
 	if errors.Is(err, dueq.ErrLocked) {
@@ -158,12 +158,5 @@ func (c *client) download(endpoint string, p params, use func(io.Reader) error) 
 		return err
 	}
 	defer response.Body.Close()
-	if err := use(response.Body); err != nil {
-		return err
-	}
-	if text := response.Trailer.Get(api.ErrorTrailer); text != "" {
-		failure := new(api.Error)
-		return cmp.Or(json.Unmarshal([]byte(text), failure), error(failure))
-	}
-	return nil
+	return use(api.ReadStream(response.Body))
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -80,14 +81,15 @@ type listCmd struct {
 func (cmd *listCmd) Run(a *app) error {
 	return a.connect(toLook, func(c *client) error {
 		const pageSize = 1000
-		p, dead := cmd.params(), strings.HasSuffix(cmd.Queue, ".dead")
+		p, dead := cmd.params(), strings.HasSuffix(cmd.Queue, api.DeadSuffix)
 		rows := [][]string{{"ID", "STATE", "DUE", "ATTEMPT", "KEY", "BODY"}}
 		if dead {
 			rows = [][]string{{"ID", "REASON", "DIED", "CAUSE", "KEY", "BODY"}}
 		}
 		p["after"] = cmd.After
 		for listed := uint(0); ; rows = nil {
-			if p["limit"] = strconv.Itoa(pageSize); cmd.Limit > 0 {
+			p["limit"] = strconv.Itoa(pageSize)
+			if cmd.Limit > 0 {
 				p["limit"] = fmt.Sprint(min(pageSize, cmd.Limit-listed))
 			}
 			page, err := get[api.Page](c, "messages", p)
@@ -108,7 +110,8 @@ func (cmd *listCmd) Run(a *app) error {
 			if _, writeErr := lines.WriteTo(a.stdout); err != nil || writeErr != nil || page.Next == "" {
 				return cmp.Or(err, writeErr)
 			}
-			if listed, p["after"] = listed+uint(len(page.Messages)), string(page.Next); cmd.Limit > 0 && listed >= cmd.Limit {
+			listed, p["after"] = listed+uint(len(page.Messages)), string(page.Next)
+			if cmd.Limit > 0 && listed >= cmd.Limit {
 				a.note("There are more: add --after %s, or --limit 0 for all.", safe(page.Next))
 				return nil
 			}
@@ -136,6 +139,14 @@ type target struct {
 	Queue string `arg:""`
 	ID    string `arg:"" optional:"" help:"The message's ID, unless --key names it."`
 	Key   string `short:"k" help:"The key that the message holds."`
+}
+
+// Validate is called by kong.
+func (t *target) Validate() error {
+	if (t.ID == "") == (t.Key == "") {
+		return errors.New("name the message by either its ID or --key")
+	}
+	return nil
 }
 
 func (t *target) params() params { return params{"queue": t.Queue, "id": t.ID, "key": t.Key} }

@@ -5,10 +5,10 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"os/signal"
+	"reflect"
 	"syscall"
 
 	"github.com/alecthomas/kong"
@@ -27,7 +27,7 @@ type commandLine struct {
 
 	Enqueue    enqueueCmd    `cmd:"" group:"Act" help:"Store a message. Creates the store and the queue if need be."`
 	Import     importCmd     `cmd:"" group:"Act" help:"Store the messages of a JSON Lines file. Creates the store and the queue if need be."`
-	Consume    consumeCmd    `cmd:"" group:"Act" help:"Write out the messages that are due, acking each once it is written."`
+	Consume    consumeCmd    `cmd:"" group:"Act" help:"Write out the messages that are due, acking each once it is written. A pipe counts as written: use --limit, not head."`
 	Cancel     cancelCmd     `cmd:"" group:"Act" help:"Remove a message for good."`
 	Reschedule rescheduleCmd `cmd:"" group:"Act" help:"Give a waiting message a new due time."`
 	Redrive    redriveCmd    `cmd:"" group:"Act" help:"Send dead letters back to where they died."`
@@ -45,7 +45,7 @@ type commandLine struct {
 type globals struct {
 	Dir   string `short:"d" xor:"store" placeholder:"DIR" help:"The directory of a store that no service has open."`
 	URL   string `short:"u" xor:"store" help:"Where a running service has mounted its admin handler."`
-	Token string `env:"DUEQ_TOKEN" help:"A bearer token for --url."`
+	Token string `env:"DUEQ_TOKEN" help:"A bearer token for a --url that has none."`
 	JSON  bool   `help:"Write JSON instead of text."`
 	Yes   bool   `short:"y" help:"Do not ask before removing messages."`
 }
@@ -64,6 +64,8 @@ var exitCodes = []struct {
 	{dueq.ErrInvalid, 2}, {dueq.ErrTooLarge, 2}, {dueq.ErrNotFound, 3}, {dueq.ErrLocked, 4}, {dueq.ErrCorrupt, 5},
 	{api.ErrDenied, 6}, {errNotConfirmed, 6}, {dueq.ErrQueueFull, 7}, {dueq.ErrDiskFull, 7}, {dueq.ErrKeyTaken, 7},
 }
+
+var errInterrupted = errors.New("interrupted")
 
 // An app is what a command runs in.
 type app struct {
@@ -85,13 +87,14 @@ func run(a *app, args []string) int {
 	var cli commandLine
 	helped := false
 	parser := kong.Must(&cli, kong.Name("dueq"), kong.Description(description), kong.Writers(a.stdout, a.stderr),
+		kong.KindMapper(reflect.String, kong.MapperFunc(exactString)),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}), kong.Exit(func(int) { helped = true }))
 	command, err := parser.Parse(args)
 	if helped {
 		return 0
 	}
 	if err != nil {
-		err = usagef("%v (see dueq --help)", err)
+		err = api.Invalidf("%v (see dueq --help)", err)
 	} else {
 		a.globals = cli.globals
 		err = command.Run(a)
@@ -99,7 +102,13 @@ func run(a *app, args []string) int {
 	if err == nil {
 		return 0
 	}
-	a.reportError(err)
+	switch {
+	case errors.Is(err, syscall.EPIPE): // the reader, such as head, has had enough
+	case errors.Is(err, context.Canceled):
+		a.reportError(errInterrupted)
+	default:
+		a.reportError(err)
+	}
 	for _, c := range exitCodes {
 		if errors.Is(err, c.err) {
 			return c.code
@@ -108,6 +117,16 @@ func run(a *app, args []string) int {
 	return 1
 }
 
-func usagef(format string, args ...any) error {
-	return &api.Error{Text: fmt.Sprintf(format, args...), Kind: "invalid"}
+// exactString replaces kong's decoding, which would change bytes that are not
+// UTF-8. It refuses an empty value: an unset shell variable must not widen an action.
+func exactString(ctx *kong.DecodeContext, target reflect.Value) error {
+	token, err := ctx.Scan.PopValue("value")
+	if err != nil {
+		return err
+	}
+	if token.String() == "" && ctx.Value.Name != "body" && ctx.Value.Name != "token" {
+		return errors.New("it is empty")
+	}
+	target.SetString(token.String())
+	return nil
 }

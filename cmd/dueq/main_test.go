@@ -84,7 +84,7 @@ func bothWays(t *testing.T, test func(*testing.T, shell)) {
 				require.NoError(t, err)
 				defer server.Close()
 				s.flags = []string{"--url", server.URL}
-				s.fails(6, "token", "stats", "--token", "wrong")
+				shell{t: t, flags: []string{"--url", server.URL + "x"}}.fails(6, "token", "stats")
 			}
 			test(t, s)
 		})
@@ -262,4 +262,29 @@ func TestUsage(t *testing.T) {
 	s.fails(2, "--dir or --url", "stats")
 	s.fails(2, "http://", "stats", "--url", "nowhere")
 	s.fails(2, "needs --dir", "verify")
+}
+
+func TestArgumentsAreTakenExactly(t *testing.T) {
+	s := onDir(t)
+	for _, key := range []string{"k\xfe", "k\xfd"} {
+		assert.Contains(t, s.ok("enqueue", "q\xff", "a\xffb", "-k", key, "-H", "h=\xff"), "Stored message")
+	}
+	assert.Contains(t, s.ok("show", "q\xff", "-k", "k\xfd"), `h: "\xff"`)
+	assert.Equal(t, "a\xffb\n", s.ok("consume", "q\xff", "--raw", "-n", "1"))
+	s.ok("enqueue", "q", "")
+	for _, args := range [][]string{{"redrive", "q.dead", "--all", "--cause", ""}, {"pause", "q", "--for", ""}, {"purge", ""}} {
+		s.fails(2, "empty", args...)
+	}
+	s.fails(2, "ID or --key", "cancel", "q")
+}
+
+func TestImportFillsALimitedQueueAndHonoursExpiry(t *testing.T) {
+	s := onDir(t)
+	store, err := dueq.Open(s.dir(), nil)
+	require.NoError(t, err)
+	_, err = store.Queue("q", &dueq.QueueConfig{MaxLength: 100, Overflow: dueq.RejectPublishDLX})
+	require.NoError(t, errors.Join(err, store.Close()))
+	s.given(strings.Repeat(`{"expires_at": "2100-01-01T00:00:00Z"}`+"\n", 150)).fails(7, "line 101", "import", "q")
+	assert.Regexp(t, `q +100 +0 +0 +0`, s.ok("stats"))
+	assert.Contains(t, s.ok("list", "q", "--json"), `"expires_at":"2100`)
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -11,18 +10,19 @@ import (
 
 	"github.com/dueq/dueq"
 	"github.com/dueq/dueq/admin"
+	"github.com/dueq/dueq/internal/api"
 	"github.com/dueq/dueq/internal/disk"
 )
 
 // onDir runs work that needs the directory itself.
 func (a *app) onDir(doing string, work func() error) error {
 	if a.Dir == "" {
-		return usagef("this command needs --dir")
+		return api.Invalidf("this command needs --dir")
 	}
 	defer a.showProgress(doing, "").stop()
 	err := work()
 	if errors.Is(err, dueq.ErrLocked) {
-		return fmt.Errorf("%w; stop the service, or back it up through --url and work on a restored copy", err)
+		return fmt.Errorf("%w; this command needs the store to itself, so stop the service, or use --url with another", err)
 	}
 	return err
 }
@@ -42,13 +42,17 @@ func (a *app) writeReport(r *dueq.Report, ending string) error {
 	if r.TornBytes > 0 {
 		fmt.Fprintf(&text, "A crash left %s that were never confirmed; opening the store cuts them.\n", plural(r.TornBytes, "byte"))
 	}
+	if r.Messages+len(r.Damaged) == 0 && len(problems) > 0 {
+		text.WriteString("No message could be checked past that.")
+	} else {
+		fmt.Fprintf(&text, "%s whole and %d damaged; %s.", plural(r.Messages, "message"), len(r.Damaged), plural(len(problems), "problem"))
+	}
 	return a.result(struct {
 		Messages  int       `json:"messages"`
 		Damaged   []dueq.ID `json:"damaged"`
 		Problems  []problem `json:"problems"`
 		TornBytes int       `json:"torn_bytes"`
-	}{r.Messages, append([]dueq.ID{}, r.Damaged...), problems, r.TornBytes},
-		"%s%s whole and %d damaged; %s.%s", &text, plural(r.Messages, "message"), len(r.Damaged), plural(len(problems), "problem"), ending)
+	}{r.Messages, append([]dueq.ID{}, r.Damaged...), problems, r.TornBytes}, "%s%s", &text, ending)
 }
 
 type verifyCmd struct{}
@@ -89,10 +93,7 @@ type backupCmd struct {
 
 func (cmd *backupCmd) Run(a *app) error {
 	if cmd.File == "-" && isTerminal(a.stdout) {
-		return usagef("a backup is binary; name a file, or redirect standard output")
-	}
-	if _, err := os.Lstat(cmd.File); cmd.File != "-" && !errors.Is(err, fs.ErrNotExist) {
-		return cmp.Or(err, usagef("%s exists, and a backup overwrites nothing", cmd.File))
+		return api.Invalidf("a backup is binary; name a file, or redirect standard output")
 	}
 	return a.connect(toLook, func(c *client) error {
 		progress := a.showProgress("Backing up", "bytes")
@@ -106,12 +107,26 @@ func (cmd *backupCmd) Run(a *app) error {
 		if cmd.File == "-" {
 			return copyTo(a.stdout)
 		}
-		if err := (disk.FS{}).WriteFile(cmd.File, copyTo); err != nil {
+		if err := writeNewFile(cmd.File, copyTo); err != nil {
 			return err
 		}
 		progress.stop()
 		return a.result(map[string]int64{"bytes": progress.Load()}, "Wrote %d bytes to %s.", progress.Load(), safe(cmd.File))
 	})
+}
+
+// writeNewFile leaves a durable file, or none.
+func writeNewFile(name string, fill func(io.Writer) error) error {
+	f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, disk.FilePerm)
+	if errors.Is(err, fs.ErrExist) {
+		return api.Invalidf("%s exists, and a backup overwrites nothing", name)
+	} else if err != nil {
+		return err
+	}
+	if err := errors.Join(fill(f), f.Sync(), f.Close()); err != nil {
+		return errors.Join(err, os.Remove(name))
+	}
+	return disk.FS{}.SyncParent(name)
 }
 
 type restoreCmd struct {

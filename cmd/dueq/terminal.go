@@ -165,7 +165,8 @@ func (a *app) showProgress(doing, unit string) *progress {
 				return
 			case <-ticks:
 			}
-			if _, _ = fmt.Fprintf(a.stderr, "%s%s, %v", clearLine, doing, time.Since(start).Round(time.Second)); unit != "" {
+			_, _ = fmt.Fprintf(a.stderr, "%s%s, %v", clearLine, doing, time.Since(start).Round(time.Second))
+			if unit != "" {
 				_, _ = fmt.Fprintf(a.stderr, ": %d %s", p.Load(), unit)
 			}
 		}

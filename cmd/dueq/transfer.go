@@ -3,7 +3,7 @@ package main
 import (
 	"bufio"
 	"bytes"
-	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -42,14 +42,19 @@ func (cmd *exportCmd) Run(a *app) error {
 			progress.stop()
 		}
 		return c.download("export", cmd.params(), func(r io.Reader) error {
-			lines, out := lineScanner(r), bufio.NewWriterSize(a.stdout, 256<<10)
-			for lines.Scan() {
-				if _, err := out.Write(append(safeJSON(bytes.Clone(lines.Bytes())), '\n')); err != nil {
-					return err
+			lines, out := bufio.NewReader(r), bufio.NewWriterSize(a.stdout, 256<<10)
+			for {
+				line, err := lines.ReadBytes('\n') // half a line is never written
+				if err == nil {
+					_, err = out.Write(safeJSON(line))
+				}
+				if errors.Is(err, io.EOF) {
+					return out.Flush()
+				} else if err != nil {
+					return errors.Join(err, out.Flush())
 				}
 				progress.Add(1)
 			}
-			return cmp.Or(lines.Err(), out.Flush())
 		})
 	})
 }
@@ -59,12 +64,12 @@ func (a *app) input(name string) (io.ReadCloser, error) {
 	if name != "-" {
 		f, err := os.Open(name)
 		if err != nil {
-			return nil, usagef("%v", err)
+			return nil, api.Invalidf("%v", err)
 		}
 		return f, nil
 	}
 	if isTerminal(a.stdin) {
-		return nil, usagef("name a file, or give one on standard input")
+		return nil, api.Invalidf("name a file, or give one on standard input")
 	}
 	return io.NopCloser(a.stdin), nil
 }
@@ -77,8 +82,9 @@ type importCmd struct {
 
 // An importer sends lines in batches, each of which is stored whole or not at all.
 type importer struct {
-	client *client
-	queue  string
+	client      *client
+	queue       string
+	interrupted func() error
 
 	Stored     int `json:"stored"`
 	Duplicates int `json:"duplicates"`
@@ -101,7 +107,8 @@ func (cmd *importCmd) Run(a *app) error {
 	}
 	defer file.Close()
 	return a.connect(toCreate, func(c *client) error {
-		im, progress := &importer{client: c, queue: cmd.Queue}, a.showProgress("Importing", "lines")
+		c.ctx = context.WithoutCancel(a.ctx) // an interrupt must not leave a batch in doubt
+		im, progress := &importer{client: c, queue: cmd.Queue, interrupted: a.ctx.Err}, a.showProgress("Importing", "lines")
 		// A byte order mark says whether it is UTF-8 or, as from PowerShell, UTF-16.
 		err := im.run(lineScanner(transform.NewReader(file, unicode.BOMOverride(transform.Nop))), cmd.FromLine, progress)
 		progress.stop()
@@ -141,6 +148,9 @@ func (im *importer) send(batch []numberedLine) error {
 	if len(batch) == 0 {
 		return nil
 	}
+	if im.interrupted() != nil {
+		return stoppedAt(batch[0].number, errInterrupted)
+	}
 	var body bytes.Buffer
 	for _, line := range batch {
 		body.Write(line.text)
@@ -152,7 +162,7 @@ func (im *importer) send(batch []numberedLine) error {
 	case !answered || errors.Is(err, dueq.ErrOutcomeUnknown):
 		return fmt.Errorf("%w\nlines %d to %d may have been stored, all or none; those before were, and those after were not",
 			err, batch[0].number, batch[len(batch)-1].number)
-	case len(batch) > 1 && (errors.Is(err, dueq.ErrInvalid) || errors.Is(err, dueq.ErrTooLarge)):
+	case len(batch) > 1 && (errors.Is(err, dueq.ErrInvalid) || errors.Is(err, dueq.ErrTooLarge) || errors.Is(err, dueq.ErrQueueFull)):
 		if err := im.send(batch[:len(batch)/2]); err != nil {
 			return err
 		}

@@ -3,8 +3,6 @@
 package api
 
 import (
-	"errors"
-	"net/http"
 	"time"
 
 	"github.com/dueq/dueq"
@@ -21,7 +19,7 @@ type Overview struct {
 	Queues    []Stats   `json:"queues"`
 }
 
-// Stats is dueq.Stats of a queue, with the size of its dead queue.
+// Stats is a queue's figures, with the size of its dead queue.
 type Stats struct {
 	Name          string    `json:"name"`
 	Ready         int       `json:"ready"`
@@ -38,6 +36,8 @@ type Stats struct {
 	Delivered     int64     `json:"delivered"`
 	Acked         int64     `json:"acked"`
 	Retried       int64     `json:"retried"`
+	Cancelled     int64     `json:"cancelled"`
+	Redriven      int64     `json:"redriven"`
 	Died          int64     `json:"died"`
 	Discarded     int64     `json:"discarded"`
 }
@@ -58,7 +58,8 @@ func StatsOf(q *dueq.Queue) Stats {
 		Name: q.Name(), Ready: s.Ready, Delayed: s.Delayed, Unacked: s.Unacked, Dead: dead.Total,
 		DeadByReason: ByReason(dead.DeadLetters), Bytes: s.Bytes,
 		OldestReady: s.OldestReady.Seconds(), OldestUnacked: s.OldestUnacked.Seconds(), Paused: s.Paused, PausedUntil: s.PausedUntil,
-		Enqueued: s.Enqueued, Delivered: s.Delivered, Acked: s.Acked, Retried: s.Retried, Died: s.Died.Total(), Discarded: s.Discarded,
+		Enqueued: s.Enqueued, Delivered: s.Delivered, Acked: s.Acked, Retried: s.Retried,
+		Cancelled: s.Cancelled, Redriven: s.Redriven, Died: s.Died.Total(), Discarded: s.Discarded,
 	}
 }
 
@@ -92,56 +93,5 @@ type Done struct {
 	InFlight bool `json:"in_flight,omitempty"`
 }
 
-// ErrorTrailer carries the error of a stream that fails after it has begun.
-const ErrorTrailer = "Dueq-Error"
-
-// ErrDenied means that the access rules refused a request.
-var ErrDenied = errors.New("access denied")
-
-// Error is the answer to a request that failed.
-type Error struct {
-	Text string `json:"error"`
-	Kind string `json:"kind"`
-}
-
-var kinds = []struct {
-	name   string
-	err    error
-	status int
-}{
-	{"denied", ErrDenied, http.StatusForbidden},
-	{"invalid", dueq.ErrInvalid, http.StatusBadRequest},
-	{"too_large", dueq.ErrTooLarge, http.StatusRequestEntityTooLarge},
-	{"queue_full", dueq.ErrQueueFull, http.StatusConflict},
-	{"key_taken", dueq.ErrKeyTaken, http.StatusConflict},
-	{"stale", dueq.ErrStale, http.StatusConflict},
-	{"not_found", dueq.ErrNotFound, http.StatusNotFound},
-	{"empty", dueq.ErrEmpty, http.StatusNotFound},
-	{"outcome_unknown", dueq.ErrOutcomeUnknown, http.StatusInternalServerError},
-	{"disk_full", dueq.ErrDiskFull, http.StatusInsufficientStorage},
-	{"corrupt", dueq.ErrCorrupt, http.StatusInternalServerError},
-	{"closed", dueq.ErrClosed, http.StatusServiceUnavailable},
-}
-
-// ErrorOf returns err as it is sent, and its HTTP status.
-func ErrorOf(err error) (*Error, int) {
-	for _, k := range kinds {
-		if errors.Is(err, k.err) {
-			return &Error{err.Error(), k.name}, k.status
-		}
-	}
-	return &Error{err.Error(), "other"}, http.StatusInternalServerError
-}
-
-// Error returns the text of the error that was sent.
-func (e *Error) Error() string { return e.Text }
-
-// Unwrap returns the sentinel that the error that was sent matched, if any.
-func (e *Error) Unwrap() error {
-	for _, k := range kinds {
-		if k.name == e.Kind {
-			return k.err
-		}
-	}
-	return nil
-}
+// DeadSuffix ends the name of a dead queue.
+const DeadSuffix = ".dead"

@@ -1,7 +1,12 @@
 package api
 
 import (
+	"bytes"
 	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
 	"testing"
 	"time"
 
@@ -74,4 +79,21 @@ func FuzzTime(f *testing.F) {
 			require.Contains(t, text, "-", "it has wrapped")
 		}
 	})
+}
+
+func TestAStreamSaysHowItEnded(t *testing.T) {
+	content := strings.Repeat("line\n", 100_000)
+	for _, failure := range []error{nil, fmt.Errorf("%w: %s", dueq.ErrCorrupt, strings.Repeat("\x00", 10_000))} {
+		var sent bytes.Buffer
+		require.NoError(t, WriteStream(&sent, func(w io.Writer) error {
+			_, err := io.WriteString(w, content)
+			return errors.Join(err, failure)
+		}))
+		_, err := io.ReadAll(ReadStream(bytes.NewReader(sent.Bytes()[:len(content)])))
+		require.ErrorContains(t, err, "cut short")
+
+		got, err := io.ReadAll(ReadStream(&sent))
+		assert.Equal(t, content, string(got))
+		assert.Equal(t, failure != nil, errors.Is(err, dueq.ErrCorrupt), err)
+	}
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"time"
 	"unicode/utf8"
@@ -115,11 +116,14 @@ func DecodeMessage(line []byte) (dueq.StoredMessage, error) {
 		problem = "it is not a JSON object; each line is one, such as {\"body\": \"text\"}"
 	} else if err := decoder.Decode(&m); err != nil {
 		problem = err.Error()
+		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+			problem = fmt.Sprintf("%q cannot be a JSON %s", wrong.Field, wrong.Value)
+		}
 	} else if int(decoder.InputOffset()) < len(line) {
 		problem = "there is more after the JSON object; each line is one"
 	}
 	if problem != "" {
-		return dueq.StoredMessage{}, &Error{Text: problem, Kind: "invalid"}
+		return dueq.StoredMessage{}, Invalidf("%s", problem)
 	}
 	return m.Stored()
 }

@@ -1,17 +1,12 @@
 package api
 
 import (
-	"fmt"
 	"math"
 	"regexp"
 	"strconv"
 	"strings"
 	"time"
 )
-
-func invalid(format string, args ...any) error {
-	return &Error{Text: fmt.Sprintf(format, args...), Kind: "invalid"}
-}
 
 var (
 	bareNumber = regexp.MustCompile(`^[+-]?\d+(\.\d+)?([eE]\+?\d+)?$`)
@@ -23,7 +18,7 @@ var (
 func ParseDuration(text string) (time.Duration, error) {
 	rest := strings.Join(strings.Fields(strings.ToLower(text)), "")
 	if rest != "0" && bareNumber.MatchString(rest) {
-		return 0, invalid("the duration %.40q is ambiguous: add a unit, as in 90s, 30m or 7d", text)
+		return 0, Invalidf("the duration %.40q is ambiguous: add a unit, as in 90s, 30m or 7d", text)
 	}
 	var days time.Duration
 	var daysErr error
@@ -33,7 +28,7 @@ func ParseDuration(text string) (time.Duration, error) {
 	}
 	d, err := time.ParseDuration(rest)
 	if err != nil || daysErr != nil || days > (math.MaxInt64-max(d, 0))/24 {
-		return 0, invalid("%.40q is not a duration of under 292 years, such as 90s, 1h30m or 7d", text)
+		return 0, Invalidf("%.40q is not a duration of under 292 years, such as 90s, 1h30m or 7d", text)
 	}
 	return 24*days + d, nil
 }
@@ -58,11 +53,11 @@ func ParseTime(text string, now time.Time) (time.Time, error) {
 		if ms, _ := strconv.ParseFloat(clean, 64); ms >= 1e11 && ms <= 1e14 && ms == math.Trunc(ms) {
 			return time.UnixMilli(int64(ms)), nil
 		}
-		return time.Time{}, invalid("the time %.40q is ambiguous: Unix time must be in milliseconds, and a duration needs a unit", text)
+		return time.Time{}, Invalidf("the time %.40q is ambiguous: Unix time must be in milliseconds, and a duration needs a unit", text)
 	}
 	if d, err := ParseDuration(clean); err == nil {
 		return now.Add(d), nil
 	}
-	return time.Time{}, invalid("the time %.40q is ambiguous or none: write RFC 3339 with a zone (2030-01-02T15:04:05Z), "+
+	return time.Time{}, Invalidf("the time %.40q is ambiguous or none: write RFC 3339 with a zone (2030-01-02T15:04:05Z), "+
 		"Unix milliseconds, or a duration such as 90s or 7d", text)
 }
