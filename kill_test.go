@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -73,7 +74,8 @@ func (l *ledger) audit(t *testing.T, dir string) {
 			for m, err := range q.List(bg, nil) {
 				require.NoError(t, err)
 				require.False(t, present[tokenOf(&m.Delivery)], "stored twice")
-				present[tokenOf(&m.Delivery)] = true
+				// One that was replaced in flight is listed, but goes unannounced when the next process opens.
+				present[tokenOf(&m.Delivery)] = !m.Replaced
 			}
 		}
 		require.NoError(t, s.Close())
@@ -91,6 +93,7 @@ func (l *ledger) audit(t *testing.T, dir string) {
 		}
 		require.True(t, all || !some, "a part of %s", batch)
 	}
+	maps.DeleteFunc(present, func(_ string, is bool) bool { return !is })
 	l.stored, l.mayBeGone, l.batches = present, map[string]bool{}, nil
 	if len(l.gone) > 50_000 {
 		clear(l.gone)
