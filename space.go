@@ -41,6 +41,13 @@ func (s *Store) appendToLog(c *commit, floor, target int64) (err error) {
 	return err
 }
 
+// measureRoom finds a disk that was full when the store was last closed. Waiting
+// for a refused write would let each reopening spend more of the floor on deaths.
+func (s *Store) measureRoom() {
+	s.full.Store(!s.hasRoom(s.reserveTarget()))
+	s.tight.Store(!s.hasRoom(s.reserveFloor()))
+}
+
 // needRoom refuses a change that frees nothing, once only the floor is left.
 // Opening and closing are exempt: they put back no more than was in flight.
 func (tx *txn) needRoom() error {

@@ -136,6 +136,7 @@ func (s *Store) start() error {
 	}
 	s.mu.Lock() // OnDeadLetter may be running already
 	defer s.mu.Unlock()
+	s.measureRoom()
 	s.running = true
 	s.rearm()
 	s.considerCompaction()
