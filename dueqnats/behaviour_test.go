@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -314,8 +315,9 @@ var suite = []behaviour{
 		defer q.consume(1, func(ctx context.Context, d *dueq.Delivery) error {
 			return errorOf(q.Enqueue(ctx, dueq.Message{Body: []byte("next"), Key: d.Key, Delay: time.Hour}))
 		})()
+		// A cluster's depths are not one snapshot, so they can look settled before the handler has run.
+		require.Eventually(t, func() bool { return slices.Equal(q.listed(nil), []string{"next"}) }, patience, 10*time.Millisecond)
 		q.settlesAt(1, 0, 0)
-		assert.Equal(t, []string{"next"}, q.listed(nil))
 	}},
 	{"cancel and shutdown end handlers", dueq.QueueConfig{MaxAttempts: 1}, func(t *testing.T, q, _ subject) {
 		cancelled, ended := q.send("cancelled", dueq.Message{}), make(chan string, 3)

@@ -243,7 +243,10 @@ func TestClusterSpecifics(t *testing.T) {
 		q := a.queue(t, "foreign", nil)
 		subjects := a.streamOf(t, "foreign").Config.Subjects
 		require.NoError(t, errorOf(a.conn.Request(strings.TrimSuffix(subjects[0], ">")+"ready.x", []byte("not ours"), patience)))
-		require.ErrorIs(t, errorOf(q.TryReceive(bg)), dueq.ErrEmpty)
+		require.Eventually(t, func() bool { // the consumer may hear of it after the publisher does
+			assert.ErrorIs(t, errorOf(q.TryReceive(bg)), dueq.ErrEmpty)
+			return q.Dead().Stats().Total > 0
+		}, patience, 10*time.Millisecond)
 		assert.Equal(t, dueq.Corrupt, subject{q.Dead(), t}.expect("not ours").Deaths[0].Reason)
 	})
 }
