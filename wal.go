@@ -10,6 +10,7 @@ import (
 	"github.com/tidwall/wal"
 
 	"github.com/dueq/dueq/internal/disk"
+	"github.com/dueq/dueq/internal/walbuf"
 )
 
 // commitLog appends commits through tidwall/wal, one entry each, and supplies
@@ -26,10 +27,11 @@ type commitLog struct {
 	segmentSize int
 
 	entries *wal.Log // nil until the next write, after a failure
-	next    uint64   // the index of the next entry
-	newest  segment  // the one being written
-	marked  uint64   // the segment that the marker names
-	started int      // segments since entries was opened
+	writer  walbuf.Writer
+	next    uint64  // the index of the next entry
+	newest  segment // the one being written
+	marked  uint64  // the segment that the marker names
+	started int     // segments since entries was opened
 
 	stretchEnd int64        // the offset in newest at which pad decides again
 	syncs      atomic.Int32 // since it last did
@@ -98,15 +100,8 @@ func (l *commitLog) append(frame []byte) error {
 	return err
 }
 
-// The library's own Write would keep a buffer the size of the largest commit for ever.
-var walBatches = sync.Pool{New: func() any { return new(wal.Batch) }}
-
 func (l *commitLog) write(entry []byte) error {
-	batch := walBatches.Get().(*wal.Batch)
-	defer walBatches.Put(batch)
-	batch.Clear()
-	batch.Write(l.next, entry)
-	err := l.fs.Do(disk.OpWrite, l.file.Name(), func() error { return l.entries.WriteBatch(batch) })
+	err := l.fs.Do(disk.OpWrite, l.file.Name(), func() error { return l.writer.Write(l.entries, l.segmentSize, l.next, entry) })
 	if failed, ok := errors.AsType[*fs.PathError](err); ok && failed.Op == "sync" {
 		return syncError{err}
 	}
