@@ -72,11 +72,11 @@ func (s *Store) reclaimDue() bool {
 	return garbage > s.garbageAllowed() && garbage-s.garbageLeft > max(s.liveBytes/10, int64(s.opts.segmentSize))
 }
 
-// checkpointDue spends about a fifth of the bytes written on checkpoints. Once
+// checkpointDue spends about a ninth of the bytes written on checkpoints. Once
 // the writes have stopped, one costs nobody anything, and it is due sooner.
 func (s *Store) checkpointDue(quiet bool) bool {
 	tail, segment := s.written-s.checkpointed.end(), int64(s.opts.segmentSize)
-	return s.damaged || tail > 4*max(s.recordBytes, segment) || quiet && tail > max(s.recordBytes/2, 2*segment)
+	return s.damaged || tail > 8*max(s.recordBytes, 2*segment) || quiet && tail > max(s.recordBytes/2, 2*segment)
 }
 
 func (s *Store) considerCompaction() {

@@ -109,8 +109,9 @@ func (d *deposit) add(tx *txn, q *Queue, receipts []Receipt) (g growth, err erro
 		if err := q.neverFits(int64(len(m.Body))); err != nil {
 			return g, err
 		}
-		e, env, err := d.address(tx, q, m)
-		if err != nil {
+		var e entry
+		var env envelope
+		if err := d.address(tx, q, m, &e, &env); err != nil {
 			return g, err
 		}
 		holder, taken := q.holder(m.key)
@@ -139,11 +140,11 @@ func (d *deposit) add(tx *txn, q *Queue, receipts []Receipt) (g growth, err erro
 	return g, nil
 }
 
-// address returns how a message would be stored in q, but for its ID and blocks.
-func (d *deposit) address(tx *txn, q *Queue, m *draft) (e entry, env envelope, err error) {
-	err = m.address(&e, &env, d.exchange, q.config.TTL, tx.now)
+// address fills in how a message would be stored in q, but for its ID and blocks.
+func (d *deposit) address(tx *txn, q *Queue, m *draft, e *entry, env *envelope) error {
+	err := m.address(e, env, d.exchange, q.config.TTL, tx.now)
 	e.bin, e.turn = q.binNumber, q.bin.turnAt(e.due)
-	return e, env, err
+	return err
 }
 
 // address fills in the entry and envelope of a message that arrives now in a queue with this TTL.
@@ -203,7 +204,9 @@ func (d *deposit) refuse(tx *txn, refusing []int) error {
 			if receipt.Duplicate || d.drafts[i].past != nil {
 				continue
 			}
-			e, env, err := d.address(tx, q, &d.drafts[i])
+			var e entry
+			var env envelope
+			err := d.address(tx, q, &d.drafts[i], &e, &env)
 			if e.key = (digest{}); err == nil {
 				err = tx.insert(&e, &env, &d.drafts[i].body, eventNone)
 			}

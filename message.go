@@ -153,6 +153,6 @@ func (d *draft) fill(m *Message, levels []time.Duration) error {
 		return err
 	}
 	w, headers, err := m.timing(levels)
-	*d = draft{m, w, bodyOf(m.Body), encodeHeaders(headers), digestOf(m.Key), nil}
+	d.Message, d.when, d.body, d.headers, d.key = m, w, bodyOf(m.Body), encodeHeaders(headers), digestOf(m.Key)
 	return err
 }

@@ -7,7 +7,7 @@ import (
 )
 
 // A table holds every entry by ID. IDs are handed out in sequence, so it is an
-// array cut into pages rather than a hash map: a plain message takes 32 bytes
+// array cut into pages rather than a hash map: a plain message takes 34 bytes
 // and no pointers. Pages are copied on write while a snapshot is being read.
 type table struct {
 	bases []ID // of the pages, ascending
@@ -23,7 +23,8 @@ type table struct {
 // A rare field gets a column when the first entry in the page needs it.
 type page struct {
 	base       ID
-	rows       []row
+	offsets    []uint16 // of each row's ID from base; apart from the rows, so that a search stays in the cache
+	rows       []core   // bin is zero in that of a deleted entry
 	live       int
 	generation int
 
@@ -31,15 +32,6 @@ type page struct {
 	key                 column[digest]
 	failures            column[uint32]
 	turn                column[uint16]
-}
-
-// row repeats core's fields so that offset fills what would be padding.
-type row struct {
-	due, bodyAt                 int64
-	bodySize, envelopeSize, bin uint32 // bin is zero in the row of a deleted entry
-	flags                       flags
-	letter                      reasonCode
-	offset                      uint16 // of the ID from the page's base
 }
 
 const pageRows = 1024
@@ -126,7 +118,7 @@ func (t *table) fillGap(at, i int, e entry) {
 func (t *table) insertPage(at int, e *entry) {
 	p := &page{base: e.id, generation: t.generation}
 	if at > 0 && len(t.pages[at-1].rows) == pageRows {
-		p.rows = make([]row, 0, pageRows)
+		p.reserve(pageRows)
 	}
 	p.append(e)
 	t.pages, t.bases = slices.Insert(t.pages, at, p), slices.Insert(t.bases, at, p.base)
@@ -178,7 +170,8 @@ func (t *table) shrink(at int) {
 }
 
 func (t *table) repack(base ID, n int, all iter.Seq[*entry]) *page {
-	p := &page{base: base, rows: make([]row, 0, n), generation: t.generation}
+	p := &page{base: base, generation: t.generation}
+	p.reserve(n)
 	for e := range all {
 		p.append(e)
 	}
@@ -202,7 +195,7 @@ func (t *table) writable(at int) *page {
 	p := t.pages[at]
 	if t.readers > 0 && p.generation != t.generation {
 		c := *p
-		c.rows, c.key, c.failures = slices.Clone(p.rows), slices.Clone(p.key), slices.Clone(p.failures)
+		c.offsets, c.rows, c.key, c.failures = slices.Clone(p.offsets), slices.Clone(p.rows), slices.Clone(p.key), slices.Clone(p.failures)
 		c.expires, c.envelopeAt, c.turn = slices.Clone(p.expires), slices.Clone(p.envelopeAt), slices.Clone(p.turn)
 		c.generation = t.generation
 		p, t.pages[at] = &c, &c
@@ -240,7 +233,9 @@ func entries(pages []*page) iter.Seq[*entry] {
 	}
 }
 
-func (p *page) id(i int) ID { return p.base + ID(p.rows[i].offset) }
+func (p *page) id(i int) ID { return p.base + ID(p.offsets[i]) }
+
+func (p *page) reserve(n int) { p.offsets, p.rows = make([]uint16, 0, n), make([]core, 0, n) }
 
 // find returns the index of id's row, or where that would go.
 func (p *page) find(id ID) (int, bool) {
@@ -249,40 +244,20 @@ func (p *page) find(id ID) (int, bool) {
 	if id > last {
 		return n, false
 	}
-	// Start where the row would be if the gaps were even. Bisecting would miss the cache at every step.
-	i := n - 1 - int(last-id) // exact, if there are no gaps after it
-	if first := p.id(0); id <= first {
-		i = 0
-	} else if i < 0 || p.id(i) != id {
-		i = max(i, int(id-first)*(n-1)/int(last-first))
-	}
-	if p.id(i) == id {
+	if i := n - 1 - int(last-id); i >= 0 && p.id(i) == id { // there are no gaps after it
 		return i, true
 	}
-	for p.id(i) < id {
-		i++
-	}
-	for i > 0 && p.id(i-1) >= id {
-		i--
-	}
-	return i, p.id(i) == id
+	return slices.BinarySearch(p.offsets, uint16(id-p.base))
 }
 
-// read and write go field by field: a composite literal would be built on the
-// stack in small stores and copied in large loads, which stalls the processor.
 func (p *page) read(i int, e *entry) {
-	r := &p.rows[i]
-	e.id, e.era = p.id(i), 0
-	e.due, e.bodyAt, e.bodySize, e.envelopeSize = r.due, r.bodyAt, r.bodySize, r.envelopeSize
-	e.bin, e.flags, e.letter = r.bin, r.flags, r.letter
+	e.id, e.era, e.core = p.id(i), 0, p.rows[i]
 	e.expires, e.envelopeAt, e.key = p.expires.get(i), p.envelopeAt.get(i), p.key.get(i)
 	e.failures, e.turn = p.failures.get(i), p.turn.get(i)
 }
 
 func (p *page) write(i int, e *entry) {
-	r := &p.rows[i]
-	r.due, r.bodyAt, r.bodySize, r.envelopeSize = e.due, e.bodyAt, e.bodySize, e.envelopeSize
-	r.bin, r.flags, r.letter, r.offset = e.bin, e.flags, e.letter, uint16(e.id-p.base)
+	p.rows[i] = e.core
 	p.expires.set(i, e.expires)
 	p.envelopeAt.set(i, e.envelopeAt)
 	p.key.set(i, e.key)
@@ -291,7 +266,7 @@ func (p *page) write(i int, e *entry) {
 }
 
 func (p *page) append(e *entry) {
-	p.rows = append(p.rows, row{})
+	p.offsets, p.rows = append(p.offsets, uint16(e.id-p.base)), append(p.rows, core{})
 	p.write(len(p.rows)-1, e)
 	p.live++
 }

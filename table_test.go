@@ -61,7 +61,7 @@ func TestTableAgreesWithAMap(t *testing.T) {
 }
 
 func TestScatteredSurvivorsDoNotPinTheirPages(t *testing.T) {
-	assert.EqualValues(t, 32, unsafe.Sizeof(row{}))
+	assert.EqualValues(t, 32, unsafe.Sizeof(core{}))
 	var tb table
 	for id := ID(1); id <= 1_000_000; id++ {
 		if tb.put(&entry{id: id, core: core{bin: 1}}); id%1000 != 0 {
