@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -62,6 +63,16 @@ type buffers struct {
 var commitBuffers = sync.Pool{New: func() any { return new(buffers) }}
 
 func (c *commit) empty() bool { return len(c.frame) == frameHeaderSize }
+
+// grow makes room for n more bytes. It doubles, where append would copy large bodies five times over.
+func (c *commit) grow(n int) {
+	if len(c.frame)+n > cap(c.frame) {
+		c.frame = slices.Grow(c.frame, len(c.frame)+n+frameSlack)
+	}
+}
+
+// frameSlack is room for the records that follow a large body, to save copying it again.
+const frameSlack = 4 << 10
 
 // end returns the log position after the commit's records.
 func (c *commit) end() int64 {

@@ -3,7 +3,6 @@ package dueq
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync/atomic"
 
 	"github.com/dueq/dueq/internal/disk"
@@ -97,7 +96,8 @@ func (s *Store) admit(ctx context.Context, size int64, op operation) (err error)
 			if s.full.Load() {
 				return errorf(ErrDiskFull, "there is no room for new messages in %s", s.dir)
 			}
-			tx.open.admits, tx.open.frame = true, slices.Grow(tx.open.frame, int(size+size/8))
+			tx.open.admits = true
+			tx.open.grow(int(size + size/8))
 			return op(tx)
 		})
 		if !errors.Is(err, ErrDiskFull) {

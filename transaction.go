@@ -204,16 +204,10 @@ func (tx *txn) beginBlocks(size int) int64 {
 	kind, c := recordBlocks, codec.Encoder(tx.open.frame)
 	codec.Int(&c, &kind)
 	codec.Int(&c, &size)
-	frame := c.Buffer()
-	if len(frame)+size > cap(frame) {
-		frame = slices.Grow(frame, len(frame)+size+frameSlack)
-	}
-	tx.open.frame = frame
+	tx.open.frame = c.Buffer()
+	tx.open.grow(size)
 	return tx.open.end()
 }
-
-// frameSlack is room for the records that follow a large body, to save copying it again.
-const frameSlack = 4 << 10
 
 const largestScratch = 64 << 10
 
