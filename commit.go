@@ -115,12 +115,12 @@ func (s *Store) join(needs durability, changed bool) ticket {
 	}
 	if changed {
 		s.unconfirmed = end
-	} else if needs == ownWritten || end == s.written {
+	} else if needs <= ownWritten || end == s.written {
 		return ticket{commit: s.commitWithEffects()}
 	}
-	if s.round != nil && !s.syncing {
-		// Sharing the write that is about to happen also moves a consumer's
-		// work into the fsync, when the processors have nothing else to do.
+	if needs == unhurried && s.round != nil && !s.syncing {
+		// This also moves a consumer's work into the fsync, when the processors have nothing else to do.
+		// It is not for a caller whom the round may be waiting for, as one between Receive and Ack is.
 		return ticket{commit: s.open, round: s.round, rides: true}
 	}
 	return ticket{commit: s.open}

@@ -108,7 +108,7 @@ func (src *leaseSource) exchange(done, taken []claim, want int) (_ []claim, none
 	if want == 0 {
 		src.queue.wake() // in case this call used up the token
 	}
-	err = src.store(ownWritten, done, func(tx *txn) {
+	err = src.store(unhurried, done, func(tx *txn) {
 		for src.taken, none = src.taken[:0], nil; len(src.taken) < want && none == nil; {
 			var l *lease
 			if l, none = tx.take(src.queue); l != nil {

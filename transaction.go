@@ -12,7 +12,8 @@ import (
 type durability uint8
 
 const (
-	ownWritten durability = iota // its own records, if it made any, are with the operating system
+	unhurried  durability = iota // ownWritten, by a write that is about to happen anyway if there is one
+	ownWritten                   // its own records, if it made any, are with the operating system
 	allWritten                   // so is everything that it saw
 	confirmed                    // as the store's SyncPolicy promises
 	synced                       // fsynced, whatever the policy
