@@ -91,11 +91,13 @@ func TestReadersFollowAMessageThatCompactionMoves(t *testing.T) {
 
 func TestOpenFilesAreBounded(t *testing.T) {
 	inBubble(t, func(t *testing.T, f *fixture) {
-		for range maxOpenSegments + 10 {
+		const mostOpen = 20
+		f.segments.mostOpen = mostOpen
+		for range mostOpen + 10 {
 			f.q("q").send(strings.Repeat("x", 1<<10))
 		}
 		synctest.Wait()
-		assert.Len(t, f.q("q").listed(nil), maxOpenSegments+10)
-		assert.Len(t, f.segments.files, maxOpenSegments)
+		assert.Len(t, f.q("q").listed(nil), mostOpen+10)
+		assert.Len(t, f.segments.files, mostOpen)
 	}, smallSegments, noSyncs)
 }

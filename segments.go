@@ -13,6 +13,8 @@ import (
 	"sort"
 	"strconv"
 	"sync"
+
+	"github.com/dueq/dueq/internal/disk"
 )
 
 // A segment is one file of the log. A log position counts the bytes of all
@@ -47,7 +49,8 @@ func findSegment(list []segment, sp span) int {
 // segmentSet reads from the log by position. tidwall/wal's own Read loads a
 // whole segment for one entry, and due order is not log order.
 type segmentSet struct {
-	dir string
+	dir      string
+	mostOpen int
 
 	mu     sync.Mutex
 	list   []segment // ascending
@@ -56,7 +59,11 @@ type segmentSet struct {
 	closed bool
 }
 
-const maxOpenSegments = 256
+func newSegmentSet(dir string) *segmentSet {
+	// This leaves most descriptors to the host. Reading a longer log in random order spends half its time opening files.
+	mostOpen := int(min(disk.OpenFileLimit()/8+1, 4096))
+	return &segmentSet{dir: dir, mostOpen: mostOpen, files: map[uint64]*os.File{}}
+}
 
 // errMoved means that compaction has deleted the place where a block was.
 var errMoved = errors.New("block has moved")
@@ -128,8 +135,8 @@ func (set *segmentSet) open(sp span) (*os.File, segment, error) {
 	if f := set.files[g.index]; f != nil {
 		return f, g, nil
 	}
-	if len(set.opened) == maxOpenSegments {
-		set.closeFile(rand.N(maxOpenSegments))
+	if n := len(set.opened); n == set.mostOpen {
+		set.closeFile(rand.N(n))
 	}
 	f, err := os.Open(set.path(g.index))
 	if err != nil {

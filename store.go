@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"os"
 	"path/filepath"
 	"sync"
 	"time"
@@ -73,7 +72,7 @@ func lockStore(dir string, o *Options) (*Store, error) {
 	s := &Store{
 		dir: dir, opts: opts,
 		lock:     flock.New(filepath.Join(dir, lockFile), flock.SetPermissions(disk.FilePerm)),
-		segments: &segmentSet{dir: filepath.Join(dir, logDir), files: map[uint64]*os.File{}},
+		segments: newSegmentSet(filepath.Join(dir, logDir)),
 	}
 	s.init(opts.Logger)
 	s.state, s.tx.Store = newState(s), s

@@ -244,10 +244,20 @@ func (p *page) find(id ID) (int, bool) {
 	if id > last {
 		return n, false
 	}
-	if i := n - 1 - int(last-id); i >= 0 && p.id(i) == id { // there are no gaps after it
-		return i, true
+	// Start where the row would be if the gaps were even. Bisecting would miss the cache at every step.
+	i := n - 1 - int(last-id) // exact, if there are no gaps after it
+	if first := p.id(0); id <= first {
+		i = 0
+	} else if i < 0 || p.id(i) != id {
+		i = max(i, int(id-first)*(n-1)/int(last-first))
 	}
-	return slices.BinarySearch(p.offsets, uint16(id-p.base))
+	for p.id(i) < id {
+		i++
+	}
+	for i > 0 && p.id(i-1) >= id {
+		i--
+	}
+	return i, p.id(i) == id
 }
 
 func (p *page) read(i int, e *entry) {

@@ -23,4 +23,11 @@ func Free(dir string) (int64, error) {
 	return int64(st.Bavail) * int64(st.Bsize), nil //nolint:unconvert // the field types differ by system
 }
 
+// OpenFileLimit returns how many files the process may have open.
+func OpenFileLimit() uint64 {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only for an unknown resource
+	return uint64(limit.Cur)                       //nolint:unconvert // the field's type differs by system
+}
+
 func syncDir(dir *os.File) error { return dir.Sync() }

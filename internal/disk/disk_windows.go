@@ -23,5 +23,8 @@ func Free(dir string) (int64, error) {
 	return int64(free), err
 }
 
+// OpenFileLimit returns how many files the process may have open.
+func OpenFileLimit() uint64 { return 1 << 24 }
+
 // Windows cannot flush a directory that os.Open opened; NTFS journals its entries.
 func syncDir(*os.File) error { return nil }
