@@ -4,12 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"math/rand/v2"
 	"os"
 	"runtime"
-	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -126,8 +124,8 @@ func (b *bench) each(n, callers int, op func(i int) error) {
 	wg.Wait()
 }
 
-func (b *bench) enqueueEach(callers int, message maker) {
-	b.each(b.N, callers, func(i int) error { return errorOf(b.queue.Enqueue(bg, message(i))) })
+func (b *bench) enqueueInto(queues []*Queue, callers int, message maker) {
+	b.each(b.N, callers, func(i int) error { return errorOf(queues[i%len(queues)].Enqueue(bg, message(i))) })
 }
 
 // drain consumes n messages, and returns once their acks are durable.
@@ -143,6 +141,14 @@ func (b *bench) drain(q *Queue, n, workers int) {
 	}, &ConsumeOptions{Workers: workers}))
 }
 
+func (b *bench) settleNext(how func(*Delivery) error) error {
+	d, err := b.queue.Receive(bg)
+	if err != nil {
+		return err
+	}
+	return how(d)
+}
+
 func eachBody(b *testing.B, run func(b *testing.B, message maker)) {
 	for _, size := range bodySizes {
 		b.Run(fmt.Sprintf("%dB", size), func(b *testing.B) { run(b, dueNow(size)) })
@@ -155,12 +161,12 @@ func BenchmarkEnqueue(b *testing.B) {
 		b.Run(fmt.Sprint("callers=", callers), func(b *testing.B) {
 			eachBody(b, func(b *testing.B, message maker) {
 				bb := newBench(b, Options{}, nil)
-				bb.timed(func() { bb.enqueueEach(callers, message.with(randomDelay)) })
+				bb.timed(func() { bb.enqueueInto([]*Queue{bb.queue}, callers, message.with(randomDelay)) })
 			})
 		})
 		b.Run(fmt.Sprint("SyncEvery/callers=", callers), func(b *testing.B) {
 			bb := newBench(b, Options{Sync: SyncEvery(100 * time.Millisecond)}, nil)
-			bb.timed(func() { bb.enqueueEach(callers, farFuture) })
+			bb.timed(func() { bb.enqueueInto([]*Queue{bb.queue}, callers, farFuture) })
 		})
 	}
 }
@@ -184,50 +190,21 @@ func BenchmarkDrain(b *testing.B) {
 	}
 }
 
-// steppedClock returns options whose wall clock the returned function moves on.
-func steppedClock() (Options, func(time.Duration)) {
-	var offset atomic.Int64
-	return Options{Now: func() time.Time { return time.Now().Add(time.Duration(offset.Load())) }},
-		func(d time.Duration) { offset.Add(int64(d)) }
-}
-
-// BenchmarkDrainBacklog drains a whole large backlog, in the log's order and in one unrelated to it.
-func BenchmarkDrainBacklog(b *testing.B) {
-	for name, message := range map[string]maker{"in order": ready, "random": farFuture} {
-		b.Run(name, func(b *testing.B) {
-			n := backlogs()[1]
-			for b.Loop() {
-				b.StopTimer()
-				opts, step := steppedClock()
-				bb := newBench(b, opts, nil)
-				bb.load(bb.queue, n, message)
-				step(48 * time.Hour)
-				b.StartTimer()
-				bb.drain(bb.queue, n, benchCallers)
-			}
-			b.ReportMetric(float64(n*b.N)/b.Elapsed().Seconds(), "msg/s")
-		})
-	}
-}
-
 func BenchmarkEndToEnd(b *testing.B) {
-	for _, n := range []int{1, 1000} {
-		b.Run(fmt.Sprint("queues=", n), func(b *testing.B) {
-			bb, queues := newBench(b, Options{}, nil), make([]*Queue, min(n, b.N))
-			bb.each(len(queues), benchCallers, func(i int) error {
-				queues[i] = bb.declare(fmt.Sprint(i), nil)
-				return nil
-			})
-			bb.timed(func() {
-				var wg sync.WaitGroup
-				for i, q := range queues {
-					wg.Go(func() { bb.drain(q, (b.N-i+len(queues)-1)/len(queues), benchCallers) })
-				}
-				bb.each(b.N, benchCallers, func(i int) error { return errorOf(queues[i%len(queues)].Enqueue(bg, ready(i))) })
-				wg.Wait()
-			})
-		})
+	eachBody(b, func(b *testing.B, message maker) {
+		bb := newBench(b, Options{}, nil)
+		bb.timed(func() { bb.exchangeThrough([]*Queue{bb.queue}, message) })
+	})
+}
+
+// exchangeThrough enqueues into the queues in turn, while each has a consumer.
+func (b *bench) exchangeThrough(queues []*Queue, message maker) {
+	var wg sync.WaitGroup
+	for i, q := range queues[:min(len(queues), b.N)] {
+		wg.Go(func() { b.drain(q, (b.N-i+len(queues)-1)/len(queues), benchCallers) })
 	}
+	b.enqueueInto(queues, benchCallers, message)
+	wg.Wait()
 }
 
 // BenchmarkOperations times each operation, from 64 callers, beside a small and
@@ -294,11 +271,7 @@ func operations(backlog int) []benchOperation {
 	}
 	settle := func(how func(*bench, *Delivery) error) func(*bench) {
 		return afterLoading(ready, call(func(b *bench, _ int) error {
-			d, err := b.queue.Receive(bg)
-			if err != nil {
-				return err
-			}
-			return how(b, d)
+			return b.settleNext(func(d *Delivery) error { return how(b, d) })
 		}))
 	}
 	publish := func(exchange string) func(*bench) {
@@ -370,169 +343,5 @@ func operations(backlog int) []benchOperation {
 			call(func(b *bench, _ int) error { return b.queue.PauseFor(bg, time.Hour) })(b)
 			b.check(b.queue.Resume(bg))
 		}},
-	}
-}
-
-// eachBacklog runs a benchmark whose operation handles a whole store.
-func eachBacklog(b *testing.B, run func(b *bench, n int)) {
-	for _, n := range backlogs() {
-		b.Run(fmt.Sprint("backlog=", n), func(b *testing.B) {
-			bb := newBench(b, Options{}, nil)
-			bb.load(bb.queue, n, farFuture)
-			b.ReportAllocs()
-			run(bb, n)
-			b.ReportMetric(float64(n*b.N)/b.Elapsed().Seconds(), "msg/s")
-		})
-	}
-}
-
-// BenchmarkReopen times Open up to the first delivery.
-func BenchmarkReopen(b *testing.B) {
-	eachBacklog(b, func(b *bench, _ int) {
-		b.load(b.queue, 1, ready)
-		for b.Loop() {
-			b.StopTimer()
-			b.check(b.store.Close())
-			b.StartTimer()
-			s, err := Open(b.store.dir, nil)
-			require.NoError(b, err)
-			b.store = s
-			b.check(errorOf(b.declare("q", nil).TryReceive(bg)))
-		}
-	})
-}
-
-func BenchmarkBackup(b *testing.B) {
-	eachBacklog(b, func(b *bench, _ int) {
-		for b.Loop() {
-			b.check(b.store.Backup(bg, io.Discard))
-		}
-	})
-}
-
-// once reports figures that were measured a single time, because setting up takes far longer.
-func once(b *testing.B, name string, figures map[string]float64) {
-	b.Run(name, func(b *testing.B) {
-		b.ReportMetric(0, "ns/op")
-		for unit, figure := range figures {
-			b.ReportMetric(figure, unit)
-		}
-	})
-}
-
-func BenchmarkPurgeAndDelete(b *testing.B) {
-	for _, n := range backlogs() {
-		bb, figures := newBench(b, Options{}, nil), map[string]float64{}
-		for unit, remove := range map[string]func(*Queue) error{
-			"purge-ms":  func(q *Queue) error { return errorOf(q.Purge(bg)) },
-			"delete-ms": func(q *Queue) error { return bb.store.DeleteQueue(bg, q.Name()) },
-		} {
-			q := bb.declare(unit, nil)
-			bb.load(q, n, farFuture)
-			start := time.Now()
-			bb.check(remove(q))
-			figures[unit] = time.Since(start).Seconds() * 1e3
-		}
-		once(b, fmt.Sprint("backlog=", n), figures)
-	}
-}
-
-// BenchmarkDisk reports the most that the directory holds while three million
-// messages come and go behind long delays, one in a hundred of them for good.
-func BenchmarkDisk(b *testing.B) {
-	for _, n := range []int{1, 1_000_000} {
-		bb, peak := newBench(b, Options{}, nil), int64(0)
-		bb.load(bb.queue, n, farFuture)
-		for range 600 {
-			bb.load(bb.queue, 5000, ready.with(func(m *Message, i int) {
-				if i%100 == 0 {
-					randomDelay(m, i)
-				}
-			}))
-			bb.drain(bb.queue, 4950, benchCallers)
-			peak = max(peak, dirSize(b, bb.store.dir))
-		}
-		once(b, fmt.Sprint("backlog=", n), map[string]float64{"peak-MB": float64(peak) / 1e6, "live-MB": float64(bb.queue.Stats().Bytes) / 1e6})
-	}
-}
-
-func liveHeap() (bytes uint64, collection time.Duration) {
-	runtime.GC()
-	start := time.Now()
-	runtime.GC()
-	collection = time.Since(start)
-	var stats runtime.MemStats
-	runtime.ReadMemStats(&stats)
-	return stats.HeapAlloc, collection
-}
-
-// BenchmarkMemory reports the live heap of a waiting message, and the time that a whole collection takes.
-func BenchmarkMemory(b *testing.B) {
-	for _, c := range []struct {
-		name    string
-		message maker
-	}{
-		{"sorted", ready}, {"random", farFuture}, {"Key", farFuture.with(uniqueKey)},
-		{"TTL", farFuture.with(func(m *Message, _ int) { m.TTL = time.Hour })},
-	} {
-		b.Run(c.name, func(b *testing.B) {
-			for n := backlogs()[1]; b.Loop(); {
-				before, _ := liveHeap()
-				bb := newBench(b, Options{}, nil)
-				bb.load(bb.queue, n, c.message)
-				after, collection := liveHeap()
-				b.ReportMetric(float64(after-before)/float64(n), "B/msg")
-				b.ReportMetric(float64(collection.Microseconds()), "gc-µs")
-			}
-		})
-	}
-}
-
-// BenchmarkStalls reports the latency of another queue's Enqueue while a million messages do something at once.
-func BenchmarkStalls(b *testing.B) {
-	const n = 1_000_000
-	opts, step := steppedClock()
-	shared := newBench(b, opts, &QueueConfig{TTL: 48 * time.Hour})
-	q, other := shared.queue, shared.declare("other", nil)
-	until := func(done func() bool) {
-		for !done() {
-			time.Sleep(time.Millisecond)
-		}
-	}
-	for _, phase := range []struct {
-		name string
-		run  func()
-	}{
-		{"load and checkpoint", func() { shared.load(q, n, farFuture) }},
-		{"fall due", func() {
-			step(25 * time.Hour)
-			until(func() bool { return q.Stats().Ready == n })
-			time.Sleep(100 * time.Millisecond)
-		}},
-		{"expire", func() {
-			step(100 * time.Hour)
-			until(func() bool { return q.Dead().Stats().Total == n })
-		}},
-		{"redrive", func() { shared.check(errorOf(q.Dead().RedriveAll(bg, nil))) }},
-		{"drain and compact", func() { shared.drain(q, n/2, benchCallers) }},
-		{"purge", func() {
-			shared.load(q, n/2, farFuture)
-			shared.check(errorOf(q.Purge(bg)))
-			until(func() bool { return dirSize(b, shared.store.dir) < 64e6 })
-		}},
-	} {
-		var done atomic.Bool
-		go func() {
-			phase.run()
-			done.Store(true)
-		}()
-		var waits []time.Duration
-		for start := time.Now(); !done.Load(); start = time.Now() {
-			shared.check(errorOf(other.Enqueue(bg, Message{})))
-			waits = append(waits, time.Since(start))
-			time.Sleep(time.Millisecond)
-		}
-		slices.Sort(waits)
-		once(b, phase.name, map[string]float64{"p99-ms": waits[len(waits)*99/100].Seconds() * 1e3, "worst-ms": waits[len(waits)-1].Seconds() * 1e3})
 	}
 }

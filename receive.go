@@ -104,12 +104,15 @@ func (src *leaseSource) ready() <-chan struct{} { return src.queue.signal }
 
 func (src *leaseSource) failure() error { return src.queue.store.Err() }
 
+// mostTakes bounds one exchange, so that workers read their messages while the next are being taken.
+const mostTakes = 32
+
 func (src *leaseSource) exchange(done, taken []claim, want int) (_ []claim, none, err error) {
 	if want == 0 {
 		src.queue.wake() // in case this call used up the token
 	}
 	err = src.store(unhurried, done, func(tx *txn) {
-		for src.taken, none = src.taken[:0], nil; len(src.taken) < want && none == nil; {
+		for src.taken, none = src.taken[:0], nil; len(src.taken) < min(want, mostTakes) && none == nil; {
 			var l *lease
 			if l, none = tx.take(src.queue); l != nil {
 				src.taken = append(src.taken, l)
@@ -118,6 +121,9 @@ func (src *leaseSource) exchange(done, taken []claim, want int) (_ []claim, none
 	})
 	if err != nil {
 		return nil, nil, err
+	}
+	if none == nil && len(src.taken) < want {
+		none = errNotYet // the last take has woken the queue, if it has more
 	}
 	shareReads(src.taken)
 	for _, l := range src.taken {
