@@ -170,7 +170,7 @@ func (s *Store) readCheckpoint(path string) (listed []segment, err error) {
 		if err := beginCheckpoint(sc, path); err != nil {
 			return err
 		}
-		s.salt = sc.salt
+		s.salt, s.checkpointBytes = sc.salt, sc.size
 		for {
 			at := sc.offset
 			f, ok, err := sc.next()

@@ -45,9 +45,10 @@ type pipeline struct {
 
 // A commit is the records that go into one frame of the log.
 type commit struct {
-	position int64
-	firstID  ID   // nextID when it was opened
-	admits   bool // it brings in new messages, so it must leave the reserve alone
+	position  int64
+	firstID   ID   // nextID when it was opened
+	admits    bool // it brings in new messages, so it must leave the reserve alone
+	needsRoom bool // it frees nothing, so it must leave the reserve's floor alone
 	*buffers
 
 	done atomic.Bool

@@ -18,12 +18,13 @@ import (
 type compactor struct {
 	compactionDue chan struct{}
 
-	logBytes     int64   // in all segments
-	checkpointed segment // the newest at the last checkpoint, as it was then
-	garbageLeft  int64   // by the last pass; no use trying again before there is more
-	leftWhenFull bool    // that pass took all that it could
-	damaged      bool    // Open would trip over damage that has been dealt with
-	backups      int     // running; they need the segments to stay
+	logBytes        int64   // in all segments
+	checkpointed    segment // the newest at the last checkpoint, as it was then
+	checkpointBytes int64   // the size of that
+	garbageLeft     int64   // by the last pass; no use trying again before there is more
+	leftWhenFull    bool    // that pass took all that it could
+	damaged         bool    // Open would trip over damage that has been dealt with
+	backups         int     // running; they need the segments to stay
 
 	lastLook  look  // at the last pass
 	lookAgain alarm // for work that waits until things calm down
@@ -196,17 +197,21 @@ func (s *Store) checkpoint(snap *snapshot, stop <-chan struct{}) error {
 	s.mu.Lock()
 	size := s.recordBytes
 	s.mu.Unlock()
+	var written byteCounter
 	err := s.spend(size, func() error {
 		return s.opts.fs.WriteFile(s.path(checkpointFile), func(w io.Writer) error {
-			return snap.writeCheckpoint(stoppableWriter{w, stop})
+			written = 0
+			return snap.writeCheckpoint(stoppableWriter{io.MultiWriter(w, &written), stop})
 		})
 	})
 	if err != nil {
 		return diskError(err)
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.checkpointed = snap.newest()
+	s.checkpointed, s.checkpointBytes = snap.newest(), int64(written)
+	reserve := s.reserveTarget()
+	s.mu.Unlock()
+	_ = s.reserve.Shrink(reserve) // holding too much does no harm
 	return nil
 }
 
@@ -245,10 +250,16 @@ func (snap *snapshot) eachBlock(visit func(segment int, e *entry, size int)) {
 	}
 }
 
-// liveBytes returns how much of each segment is in use.
+// liveBytes returns how much of each segment is in use, which is what emptying it would write.
 func (snap *snapshot) liveBytes() []int64 {
 	live := make([]int64, len(snap.segments))
-	snap.eachBlock(func(i int, e *entry, size int) { live[i] += int64(size) + e.recordSize()/2 })
+	snap.eachBlock(func(i int, e *entry, size int) {
+		record := e.recordSize()
+		if e.envelopeAt == 0 { // its two blocks move as one
+			record /= 2
+		}
+		live[i] += int64(size) + record
+	})
 	return live
 }
 
@@ -296,11 +307,10 @@ func (s *Store) reclaim(victims []victim) (freed int64, err error) {
 		if s.closing.reached() {
 			return freed, ErrClosed
 		}
-		// Half a move would use up the reserve and free nothing.
-		if v.live > 0 && s.full.Load() && !s.hasRoom(v.live+spareBytes/2) {
+		failure := s.evacuate(v)
+		if errors.Is(failure, errTight) {
 			continue
 		}
-		failure := s.evacuate(v)
 		if failure == nil {
 			failure = s.deleteSegment(v.segment)
 		}
@@ -327,19 +337,22 @@ func (s *Store) deleteSegment(g segment) error {
 // A move is a message's blocks on their way to the end of the log.
 type move struct {
 	was            entry
-	envelope, body []byte // body is nil if it stays
+	envelope, body []byte // nil if it stays
 }
 
 // moveStepBytes bounds how much one step of compaction adds to other callers' fsync.
 const moveStepBytes = 256 << 10
 
-// evacuate durably copies forward every live block of a victim.
+// evacuate durably copies forward every live block of a victim, or returns errTight.
 func (s *Store) evacuate(v victim) error {
 	if len(v.ids) == 0 {
 		return nil
 	}
 	var moves []move
-	for todo := v.ids; len(todo) > 0 || len(moves) > 0; {
+	for todo, left := v.ids, v.live; len(todo) > 0 || len(moves) > 0; {
+		if !s.mayMove(left) {
+			return errTight
+		}
 		var next []move
 		var rest []ID
 		err := s.transact(allWritten, func(tx *txn) error {
@@ -348,6 +361,9 @@ func (s *Store) evacuate(v victim) error {
 		})
 		if err != nil {
 			return err
+		}
+		for _, m := range moves {
+			left -= int64(len(m.envelope)+len(m.body)) + m.was.recordSize()
 		}
 		moves, todo = next, rest
 		for i := range moves {
@@ -379,6 +395,10 @@ func (tx *txn) planMoves(from segment, again, todo []ID) (moves []move, rest []I
 
 // readMove copies blocks unchecked, so that any damage stays detectable.
 func (s *Store) readMove(from segment, m *move) (err error) {
+	if !from.holds(m.was.envelopeBlock()) {
+		m.body, err = s.segments.read(m.was.bodyBlock())
+		return err
+	}
 	m.envelope, m.body, err = s.readBlocks(&m.was, from.holds(m.was.bodyBlock()), nil)
 	return err
 }
@@ -394,9 +414,13 @@ func (tx *txn) applyMoves(moves []move) (again []ID) {
 			again = append(again, e.id)
 			continue
 		}
-		e.envelopeAt = tx.beginBlocks(len(m.envelope) + len(m.body))
-		if m.body != nil {
-			e.envelopeAt, e.bodyAt = 0, e.envelopeAt+int64(len(m.envelope))
+		switch at := tx.beginBlocks(len(m.envelope) + len(m.body)); {
+		case m.envelope == nil:
+			e.bodyAt = at
+		case m.body == nil:
+			e.envelopeAt = at
+		default:
+			e.envelopeAt, e.bodyAt = 0, at+int64(len(m.envelope))
 		}
 		tx.open.frame = append(append(tx.open.frame, m.envelope...), m.body...)
 		tx.put(&e, eventNone)

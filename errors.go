@@ -70,7 +70,7 @@ func errorf(kind error, format string, args ...any) error {
 // diskError dresses an error from the file system for a caller.
 func diskError(err error) error {
 	switch {
-	case err == nil, errors.Is(err, ErrCorrupt), errors.Is(err, ErrVersion), errors.Is(err, ErrClosed),
+	case err == nil, errors.Is(err, ErrCorrupt), errors.Is(err, ErrVersion), errors.Is(err, ErrClosed), errors.Is(err, ErrDiskFull),
 		errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		return err
 	case disk.IsFull(err):

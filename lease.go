@@ -90,7 +90,7 @@ func (tx *txn) take(q *Queue) (*lease, error) {
 		tx.alarmBy(q.bin, q.pausedUntil)
 		return nil, ErrEmpty
 	}
-	for range stepSize {
+	for range tx.deathsAtOnce() {
 		if q.bin.ready == 0 {
 			return nil, ErrEmpty
 		}

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -213,6 +214,27 @@ func TestRetriesAndExpiriesCannotUseUpTheRoomForDraining(t *testing.T) {
 			}, time.Minute, time.Millisecond)
 		})
 	}
+}
+
+func TestFirstCheckpointOfAFullDiskLeavesRoomForDeaths(t *testing.T) {
+	f := onTmpfs(t, "16m")
+	f.q("q").sendAll(make([]string, 100_000)...)
+	fillDisk(t, f.dir)
+	f.reopen()
+	require.NoError(t, f.q("q").expect("").Reject(bg, nil))
+}
+
+func TestOneCommitOfLargeDeathsCannotUseUpTheRoomForDraining(t *testing.T) {
+	f := onTmpfs(t, "16m")
+	large := Message{TTL: time.Hour, Headers: map[string]string{"large": strings.Repeat("x", 20_000)}}
+	require.NoError(t, errorOf(f.q("q").EnqueueBatch(bg, slices.Repeat([]Message{large}, 200))))
+	fillDisk(t, f.dir)
+	f.stepClock(2 * time.Hour)
+	require.Eventually(t, func() bool { return f.q("q").Stats().Total < 200 && f.tight.Load() }, 10*time.Second, time.Millisecond)
+	f.reopen()
+	require.NoError(t, errorOf(f.q("q").Purge(bg)))
+	assert.NotEmpty(t, f.q("q").letters().drain())
+	require.Eventually(t, func() bool { return errorOf(f.q("q").Enqueue(bg, large)) == nil }, 10*time.Second, time.Millisecond)
 }
 
 func TestFullDiskReclaimsGarbageThatWasNotWorthItBefore(t *testing.T) {

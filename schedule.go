@@ -115,7 +115,7 @@ func (tx *txn) catchUp() {
 
 // timedWork takes one step through the missed ack deadlines and the expiries.
 func (tx *txn) timedWork() (err error) {
-	for range stepSize {
+	for range tx.deathsAtOnce() {
 		if deadline, ok := tx.deadlines.first(); ok && time.Duration(deadline.at) <= tx.elapsed {
 			err = tx.timeOut(tx.leases[deadline.id()])
 		} else if expiry, ok := tx.expiries.first(); ok && expiry.at <= tx.now {

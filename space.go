@@ -21,22 +21,34 @@ type space struct {
 const spareBytes = 64 << 10
 
 // survivorBytes is the most that emptying one segment has to copy.
-func (s *Store) survivorBytes() int64 { return min(s.logBytes/4, int64(s.opts.segmentSize)*3/4) }
+func (s *Store) survivorBytes() int64 {
+	unwritten := s.open.end() - s.written
+	return min((s.logBytes+unwritten)/4, int64(s.opts.segmentSize)*3/4)
+}
 
-func (s *Store) reserveFloor() int64 { return spareBytes + s.recordBytes + s.survivorBytes() }
+// reserveFloor covers a checkpoint beside the last, what the first such one keeps for good, and one segment's survivors.
+func (s *Store) reserveFloor() int64 {
+	return spareBytes + s.recordBytes + max(0, s.recordBytes-s.checkpointBytes) + s.survivorBytes()
+}
 
 func (s *Store) reserveTarget() int64 { return s.reserveFloor() + spareBytes + s.survivorBytes() }
 
 func (s *Store) appendToLog(c *commit, floor, target int64) (err error) {
+	size, write := int64(len(c.frame)), func() error { return s.log.append(c.frame) }
 	if !c.admits {
-		err = s.spend(int64(len(c.frame)), func() error { return s.log.append(c.frame) })
+		err = s.spend(size, func() error {
+			if c.needsRoom && s.lacks(floor+size) {
+				return errTight
+			}
+			return write()
+		})
 	} else if err = s.reserve.Grow(target); err == nil {
-		err = s.log.append(c.frame)
+		err = write()
 	}
 	if disk.IsFull(err) {
 		s.full.Store(true)
 	}
-	s.tight.Store(s.full.Load() && !s.hasRoom(floor))
+	s.tight.Store(errors.Is(err, errTight) || s.lacks(floor))
 	return err
 }
 
@@ -44,16 +56,39 @@ func (s *Store) appendToLog(c *commit, floor, target int64) (err error) {
 // for a refused write would let each reopening spend more of the floor on deaths.
 func (s *Store) measureRoom() {
 	s.full.Store(!s.hasRoom(s.reserveTarget()))
-	s.tight.Store(!s.hasRoom(s.reserveFloor()))
+	s.tight.Store(s.lacks(s.reserveFloor()))
 }
 
-// needRoom refuses a change that frees nothing, once only the floor is left.
+var errTight = errorf(ErrDiskFull, "what room is left is kept for acks, cancels and purges")
+
+// needRoom is for a change that frees nothing, and so must leave the floor alone.
 // Opening and closing are exempt: they put back no more than was in flight.
 func (tx *txn) needRoom() error {
-	if tx.tight.Load() && tx.running {
-		return errorf(ErrDiskFull, "what room is left in %s is kept for acks, cancels and purges", tx.dir)
+	if tx.running && tx.tight.Load() {
+		return errTight // before it can take others' changes down with its commit
 	}
+	tx.open.needsRoom = tx.open.needsRoom || tx.running
 	return nil
+}
+
+// deathsAtOnce bounds a step of expiries. On a full disk a short one may fit where a long one never would.
+func (s *Store) deathsAtOnce() int {
+	if s.full.Load() {
+		return stepSize / 32
+	}
+	return stepSize
+}
+
+// mayMove reports whether compaction may go on to copy n more bytes out of a segment.
+// A move that could not finish would use up the reserve and free nothing.
+func (s *Store) mayMove(n int64) bool {
+	s.mu.Lock()
+	needed := n + n/8 + spareBytes/2 // acks go on meanwhile
+	if n > s.survivorBytes() { // retries and deaths can take all but the floor meanwhile
+		needed += s.reserveFloor()
+	}
+	s.mu.Unlock()
+	return !s.lacks(needed)
 }
 
 // easeTightness gives a change that needs room its best chance.
@@ -86,6 +121,9 @@ func (s *Store) hasRoom(n int64) bool {
 	return err != nil || free+s.reserve.Size() >= n // if in doubt, a write will tell
 }
 
+// lacks reports whether the disk is full, and not even n bytes are free.
+func (s *Store) lacks(n int64) bool { return s.full.Load() && !s.hasRoom(n) }
+
 // admit is update for an operation that brings in about size bytes of messages.
 func (s *Store) admit(ctx context.Context, size int64, op operation) (err error) {
 	for range 2 { // the first may be what finds the disk full of garbage
@@ -113,7 +151,7 @@ func (s *Store) makeRoom(size int64) {
 		s.mu.Lock()
 		floor, target := s.reserveFloor(), s.reserveTarget()
 		s.mu.Unlock()
-		s.tight.Store(s.full.Load() && !s.hasRoom(floor))
+		s.tight.Store(s.lacks(floor))
 		// The file system's figure knows nothing of quotas, so it takes a write to be sure.
 		return s.hasRoom(target+size+spareBytes) && s.reserve.Grow(target+size) == nil && s.reserve.Shrink(target) == nil
 	}
