@@ -80,13 +80,6 @@ func (s *Store) writeBackup(archive *tar.Writer, snap snapshot) error {
 	return snap.writeCheckpoint(archive)
 }
 
-type byteCounter int64
-
-func (n *byteCounter) Write(b []byte) (int, error) {
-	*n += byteCounter(len(b))
-	return len(b), nil
-}
-
 // Restore makes a store in dir, which must be new or empty, from what
 // [Store.Backup] wrote, and verifies it. If the backup is damaged, dir gets what
 // [Repair] can read of it, and the error matches [ErrCorrupt]. After any other

@@ -58,6 +58,29 @@ func (s *Store) withSnapshot(use func(*snapshot) error) error {
 	return use(&snap)
 }
 
+// checkpoint replaces the checkpoint, unless stop is closed first.
+func (s *Store) checkpoint(snap *snapshot, stop <-chan struct{}) error {
+	s.mu.Lock()
+	size := s.recordBytes
+	s.mu.Unlock()
+	var written byteCounter
+	err := s.spend(size, func() error {
+		return s.opts.fs.WriteFile(s.path(checkpointFile), func(w io.Writer) error {
+			written = 0
+			return snap.writeCheckpoint(stoppableWriter{io.MultiWriter(w, &written), stop})
+		})
+	})
+	if err != nil {
+		return diskError(err)
+	}
+	s.mu.Lock()
+	s.checkpointed, s.checkpointBytes = snap.newest(), int64(written)
+	reserve := s.reserveTarget()
+	s.mu.Unlock()
+	_ = s.reserve.Shrink(reserve) // holding too much does no harm
+	return nil
+}
+
 // catalogRecords returns the records that rebuild all of the state but its messages.
 func (st *state) catalogRecords() []byte {
 	var buf []byte

@@ -85,6 +85,19 @@ func (x *exchange) unbind(b Binding) {
 	}
 }
 
+// unbindAll removes a queue's bindings, and returns them.
+func (st *state) unbindAll(queue string) (removed []Binding) {
+	for _, x := range st.exchanges {
+		for b := range x.bindings {
+			if b.Queue == queue {
+				x.unbind(b)
+				removed = append(removed, b)
+			}
+		}
+	}
+	return removed
+}
+
 func (st *state) exchange(name string) (*exchange, error) {
 	if x := st.exchanges[name]; x != nil {
 		return x, nil

@@ -41,6 +41,14 @@ func isClosed(c <-chan struct{}) bool {
 	}
 }
 
+// signal leaves a token in a channel of capacity one.
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
 func (l *lifecycle) init(logger *slog.Logger) {
 	l.logger = logger
 	for _, s := range []*stage{&l.stopping, &l.idle, &l.closing, &l.released} {

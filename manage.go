@@ -128,6 +128,29 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 	return purged, nil
 }
 
+// sweep takes one step in dropping the messages of purged and deleted queues.
+func (tx *txn) sweep() {
+	budget := 4 * stepSize // dropping reads nothing, so it can go faster than other bulk work
+	for b := range tx.abandoned {
+		for ; budget > 0; budget-- {
+			m, ok := b.head()
+			if !ok {
+				m, ok = b.keys.first()
+			}
+			if !ok {
+				m, ok = b.unacked.first()
+			}
+			if !ok {
+				delete(tx.abandoned, b)
+				tx.open.undos = append(tx.open.undos, undo{restore: func() { tx.assign(b, nil) }})
+				tx.onceWritten(func() { tx.forget(b) })
+				break
+			}
+			tx.drop(m.id(), eventNone)
+		}
+	}
+}
+
 // Pause stops deliveries until Resume, also across a restart. Messages still
 // arrive, fall due and expire, and those in flight can be settled.
 func (q *Queue) Pause(ctx context.Context) error {

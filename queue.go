@@ -145,13 +145,6 @@ func (tx *txn) deleteQueue(q *Queue) {
 	for _, m := range slices.Collect(q.bin.unacked.ascend(firstMark)) {
 		tx.cancel(m.id())
 	}
-	for _, x := range tx.exchanges {
-		for b := range x.bindings {
-			if b.Queue == q.name {
-				tx.catalog(recordUnbind, catalogItem{Binding: b})
-			}
-		}
-	}
 	tx.catalog(recordDeleteQueue, catalogItem{Binding: Binding{Queue: q.name}})
 }
 

@@ -93,13 +93,6 @@ func (v *salvage) copyTo(ctx context.Context, to *Store) error {
 }
 
 func (v *salvage) copyCatalog(tx *txn) error {
-	for _, x := range v.exchanges {
-		for b := range x.bindings {
-			if v.queues[b.Queue] == nil { // damage took the record that unbound a deleted queue
-				x.unbind(b)
-			}
-		}
-	}
 	if err := decodeRecords(v.catalogRecords(), func(r *record) error {
 		tx.record(r)
 		return nil

@@ -144,7 +144,13 @@ func (st *state) applyToCatalog(kind recordKind, it *catalogItem, u *undo) error
 		u.restore = func() { st.settle(q, was) }
 	case kind == recordDeleteQueue && q != nil:
 		st.removeQueue(q)
-		u.restore = func() { st.addQueue(q) }
+		bindings := st.unbindAll(q.name)
+		u.restore = func() {
+			st.addQueue(q)
+			for _, b := range bindings {
+				st.exchanges[b.Exchange].bind(b)
+			}
+		}
 	case kind == recordExchange && x == nil:
 		st.exchanges[it.Exchange] = newExchange(it.exchangeKind)
 		u.restore = func() { delete(st.exchanges, it.Exchange) }
