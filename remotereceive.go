@@ -1,6 +1,7 @@
 package dueq
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -47,7 +48,7 @@ func (q *RemoteQueue) Consume(ctx context.Context, h Handler, opts *ConsumeOptio
 // mostUnconfirmed bounds the results of one Consume that are on their way to the server.
 const mostUnconfirmed = 256
 
-// A remoteSource feeds Consume from one fetch at a time, for as many messages as there are free workers.
+// A remoteSource feeds Consume from fetches that together ask for as many messages as there are free workers.
 type remoteSource struct {
 	queue    *RemoteQueue
 	arrived  chan struct{}
@@ -56,7 +57,7 @@ type remoteSource struct {
 
 	mu     sync.Mutex
 	inbox  []*remoteClaim
-	busy   bool
+	asked  int   // of the server, and not yet answered
 	broken error // the last fetch's
 }
 
@@ -76,9 +77,10 @@ func (src *remoteSource) exchange(_, taken []claim, want int) (_ []claim, none, 
 	case src.broken != nil:
 		none, src.broken = src.broken, nil
 		return taken, none, nil
-	case !src.busy:
-		src.busy = true
-		src.fetching.Go(func() { src.fetch(missing) })
+	case missing >= 2*src.asked: // so that round trips overlap, and still each is for many
+		n := missing - src.asked
+		src.asked += n
+		src.fetching.Go(func() { src.fetch(n) })
 	}
 	return taken, ErrEmpty, nil
 }
@@ -91,10 +93,10 @@ func (src *remoteSource) fetch(n int) {
 		signal(src.arrived)
 	}
 	_, err := src.queue.fetch(n, fetchWait, func(c *remoteClaim) {
-		c.source = src
-		report(func() { src.inbox = append(src.inbox, c) })
+		c.source, n = src, n-1
+		report(func() { src.inbox, src.asked = append(src.inbox, c), src.asked-1 })
 	})
-	report(func() { src.busy, src.broken = false, err })
+	report(func() { src.asked, src.broken = src.asked-n, cmp.Or(src.broken, err) })
 }
 
 func (src *remoteSource) finish(done []claim) error {

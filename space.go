@@ -84,7 +84,7 @@ func (s *Store) deathsAtOnce() int {
 func (s *Store) mayMove(n int64) bool {
 	s.mu.Lock()
 	needed := n + n/8 + spareBytes/2 // acks go on meanwhile
-	if n > s.survivorBytes() { // retries and deaths can take all but the floor meanwhile
+	if n > s.survivorBytes() {       // retries and deaths can take all but the floor meanwhile
 		needed += s.reserveFloor()
 	}
 	s.mu.Unlock()
