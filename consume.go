@@ -85,7 +85,7 @@ func (c *consumer) dispatch() error {
 		case errors.Is(none, ErrClosed), errors.Is(none, ErrNotFound), errors.Is(none, ErrInvalid), c.source.failure() != nil:
 			return none
 		default:
-			c.life.logger.Error("dueq: Consume cannot go on; trying again", "queue", c.name, "error", none)
+			c.life.logger.Warn("dueq: Consume was interrupted; trying again", "queue", c.name, "error", none)
 			retry = time.After(retryPause)
 		}
 		select {

@@ -38,6 +38,7 @@ var (
 	ErrVersion = errors.New("dueq: store has a newer format")
 	// ErrOutcomeUnknown means that an fsync failed, so the change may or may not be
 	// there when the store is next opened. Until then it refuses every write.
+	// On a cluster it means that the servers did not answer, and the store goes on.
 	ErrOutcomeUnknown = errors.New("dueq: outcome unknown")
 )
 

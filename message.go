@@ -98,7 +98,7 @@ func (m *Message) size(limit int) (int, error) {
 		size += headerBytes(m.Headers)
 	}
 	if size > limit {
-		return 0, errorf(ErrTooLarge, "the message has %d bytes; MaxMessageSize is %d", size, limit)
+		return 0, errorf(ErrTooLarge, "the message has %d bytes; MaxMessageSize, which on a cluster follows from max_payload, is %d", size, limit)
 	}
 	return size, cmp.Or(checkLength("Key", m.Key, maxKeyLength), checkLength("RoutingKey", m.RoutingKey, maxRoutingKeyLength))
 }

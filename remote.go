@@ -66,7 +66,7 @@ func OpenRemote(d driver.Store, o *Options) (*RemoteStore, error) {
 	case opts.Sync != SyncPolicy{} || opts.ReadOnly || opts.MustExist:
 		return nil, errorf(errUnsupported, "Sync, ReadOnly and MustExist are for a directory")
 	case largest <= 0 || o != nil && o.MaxMessageSize > largest:
-		return nil, errorf(errUnsupported, "the server's largest payload leaves %d bytes for a message", max(0, largest))
+		return nil, errorf(errUnsupported, "the server's max_payload leaves %d bytes for a message", max(0, largest))
 	default:
 		opts.MaxMessageSize = min(opts.MaxMessageSize, largest)
 	}

@@ -12,7 +12,7 @@ func (q *RemoteQueue) Receive(ctx context.Context) (*Delivery, error) {
 	return q.receive(ctx, fetchWait)
 }
 
-// TryReceive is [Queue.TryReceive].
+// TryReceive is [Queue.TryReceive]. It can return [ErrEmpty] for a moment after an enqueue.
 func (q *RemoteQueue) TryReceive(ctx context.Context) (*Delivery, error) { return q.receive(ctx, 0) }
 
 func (q *RemoteQueue) receive(ctx context.Context, wait time.Duration) (*Delivery, error) {

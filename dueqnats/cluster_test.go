@@ -291,6 +291,18 @@ func TestClusterMoveCanBeInterruptedAndRunAgain(t *testing.T) {
 	require.NoError(t, errorOf(remote.CancelKey(bg, "k")), "it has its key again")
 }
 
+func TestServerWithoutJetStreamIsNamed(t *testing.T) {
+	node, err := server.NewServer(&server.Options{DontListen: true, NoLog: true, NoSigs: true})
+	require.NoError(t, err)
+	node.Start()
+	defer node.Shutdown()
+	require.True(t, node.ReadyForConnections(patience))
+	conn, err := nats.Connect("", nats.InProcessServer(node))
+	require.NoError(t, err)
+	defer conn.Close()
+	require.ErrorIs(t, errorOf(dueqnats.Open(conn, nil)), jetstream.ErrJetStreamNotEnabled)
+}
+
 func TestExampleConfigSyncsEveryWrite(t *testing.T) {
 	t.Setenv("NODE_NAME", "a")
 	opts, err := server.ProcessConfigFile("nats-server.conf")

@@ -37,8 +37,8 @@ type Options struct {
 	// Replicas is how many servers keep each new queue. Zero means 3 on a cluster, and 1 on a lone server.
 	Replicas int
 	// Lease is how soon the messages of a consumer that has died are handed out
-	// again. Live consumers renew theirs. It is set for the queues that this
-	// store creates, and must be the same in every replica. Zero means 30 seconds.
+	// again. Live consumers renew theirs. A queue keeps the Lease of the
+	// store that created it, and a store with a longer one is refused. Zero means 30 seconds.
 	Lease time.Duration
 }
 
@@ -66,6 +66,10 @@ func Open(conn *nats.Conn, o *Options) (*dueq.RemoteStore, error) {
 	js, err := jetstream.New(conn)
 	if err != nil {
 		return nil, fmt.Errorf("dueqnats: %w", err)
+	}
+	// Later requests would take this for an election, and wait. Any other error may be one.
+	if _, err := js.AccountInfo(context.Background()); jetStreamIsOff(err) {
+		return nil, fmt.Errorf("dueqnats: %w; the server needs it, for this account", err)
 	}
 	return dueq.OpenRemote(&store{conn, js, opts, int(conn.MaxPayload())}, &opts.Options)
 }
@@ -115,7 +119,9 @@ func (s *store) Declare(ctx context.Context, name string, config []byte, replace
 		cfg.Metadata = map[string]string{configField: base64.StdEncoding.EncodeToString(config)}
 		return write(ctx, cfg)
 	})
-	if err != nil {
+	if hasCode(err, codeNoPeers) {
+		return nil, fmt.Errorf("%w; Replicas is %d, and needs as many servers up, with room", err, s.opts.Replicas)
+	} else if err != nil {
 		return nil, err
 	}
 	q, _, err := s.Lookup(ctx, name)
@@ -145,7 +151,8 @@ func (s *store) Lookup(ctx context.Context, name string) (driver.Queue, []byte, 
 		return nil, nil, err
 	}
 	if lease := q.consumer.CachedInfo().Config.AckWait; lease < s.opts.Lease {
-		return nil, nil, fmt.Errorf("%w: Lease is %v, but stream %s was created with %v", dueq.ErrInvalid, s.opts.Lease, streamName, lease)
+		return nil, nil, fmt.Errorf("%w: Lease is %v, but namespace %q has a queue with %v; set it to that or less",
+			dueq.ErrInvalid, s.opts.Lease, s.opts.Namespace, lease)
 	}
 	config, err := base64.StdEncoding.DecodeString(stream.CachedInfo().Config.Metadata[configField])
 	return q, config, err

@@ -27,6 +27,7 @@ const (
 	codeSlotInProcess      jetstream.ErrorCode = 10164
 	codeStoreFailed        jetstream.ErrorCode = 10077
 	codeNoResources        jetstream.ErrorCode = 10023
+	codeNoPeers            jetstream.ErrorCode = 10005
 	codeAccountFull        jetstream.ErrorCode = 10002
 )
 
@@ -58,13 +59,16 @@ func insist[T any](ctx context.Context, request func(context.Context) (T, error)
 
 func mayPass(err error) bool {
 	if api, ok := errors.AsType[*jetstream.APIError](err); ok {
-		return api.Code == http.StatusServiceUnavailable && api.ErrorCode != codeStoreFailed &&
-			!hasCode(err, jetstream.JSErrCodeJetStreamNotEnabled, jetstream.JSErrCodeJetStreamNotEnabledForAccount) ||
+		return api.Code == http.StatusServiceUnavailable && api.ErrorCode != codeStoreFailed && !jetStreamIsOff(err) ||
 			hasCode(err, codeDuplicateInProcess, jetstream.JSErrCodeStreamNameInUse)
 	}
 	return slices.ContainsFunc([]error{
 		errLagging, context.DeadlineExceeded, nats.ErrTimeout, nats.ErrNoResponders, nats.ErrDisconnected, nats.ErrReconnectBufExceeded, jetstream.ErrNoStreamResponse,
 	}, func(kind error) bool { return errors.Is(err, kind) })
+}
+
+func jetStreamIsOff(err error) bool {
+	return hasCode(err, jetstream.JSErrCodeJetStreamNotEnabled, jetstream.JSErrCodeJetStreamNotEnabledForAccount)
 }
 
 func hasCode(err error, codes ...jetstream.ErrorCode) bool {

@@ -12,7 +12,7 @@ import (
 // Move empties an embedded store into the cluster, and returns how many
 // messages it moved. They keep their due times, keys, attempts and history, and
 // get new IDs. A queue that the cluster does not have is declared with its config.
-// Stop the embedded store's producers and consumers first.
+// Stop the embedded store's producers and consumers first. A paused queue is refused.
 //
 // Each message leaves only once the cluster has it, so Move can be interrupted
 // and run again. It stops at a message that the cluster cannot take, such as one
@@ -48,7 +48,7 @@ type pair struct {
 func declare(q *dueq.Queue, to *dueq.RemoteStore) (pairs []pair, err error) {
 	for _, from := range []*dueq.Queue{q, q.Dead()} {
 		if from.Stats().Paused {
-			return nil, fmt.Errorf("%w: it is paused, and the cluster would deliver", errors.ErrUnsupported)
+			return nil, fmt.Errorf("%w: it is paused, and the cluster would deliver; resume it first", errors.ErrUnsupported)
 		}
 		remote, err := to.Lookup(from.Name())
 		if errors.Is(err, dueq.ErrNotFound) || err == nil && from != q && isDefault(remote.Config()) {

@@ -19,7 +19,7 @@ type Overview struct {
 	Queues    []Stats   `json:"queues"`
 }
 
-// Stats is a queue's figures, with the size of its dead queue.
+// Stats is a queue's figures, with the size and the redrives of its dead queue.
 type Stats struct {
 	Name          string    `json:"name"`
 	Ready         int       `json:"ready"`
@@ -54,6 +54,9 @@ type ByReason struct {
 // StatsOf returns a queue's figures.
 func StatsOf(q *dueq.Queue) Stats {
 	s, dead := q.Stats(), q.Dead().Stats()
+	if q.Dead() != q {
+		s.Redriven += dead.Redriven
+	}
 	return Stats{
 		Name: q.Name(), Ready: s.Ready, Delayed: s.Delayed, Unacked: s.Unacked, Dead: dead.Total,
 		DeadByReason: ByReason(dead.DeadLetters), Bytes: s.Bytes,
