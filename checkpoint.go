@@ -75,9 +75,8 @@ func (s *Store) checkpoint(snap *snapshot, stop <-chan struct{}) error {
 	}
 	s.mu.Lock()
 	s.checkpointed, s.checkpointBytes = snap.newest(), int64(written)
-	reserve := s.reserveTarget()
 	s.mu.Unlock()
-	_ = s.reserve.Shrink(reserve) // holding too much does no harm
+	_ = s.reserve.Shrink(s.currentTarget()) // holding too much does no harm
 	return nil
 }
 

@@ -48,7 +48,7 @@ type commit struct {
 	position  int64
 	firstID   ID   // nextID when it was opened
 	admits    bool // it brings in new messages, so it must leave the reserve alone
-	needsRoom bool // it frees nothing, so it must leave the reserve's floor alone
+	unchecked bool // it must leave the reserve's floor alone, if the disk turns out to be full
 	*buffers
 
 	done atomic.Bool

@@ -30,6 +30,7 @@ type compactor struct {
 	quietAt   int64 // written, when lookAgain last went off
 
 	compacting sync.Mutex // held for a pass, and taken before any other lock
+	roomLeft   int64      // by the last pass; guarded by compacting
 }
 
 // A look is the log's size at some time.
@@ -120,7 +121,9 @@ func (s *Store) takeAnotherLook() (quiet bool) {
 func (s *Store) compact(quiet bool) error {
 	s.compacting.Lock()
 	defer s.compacting.Unlock()
+	moreRoom := s.full.Load() && s.room() > s.roomLeft+4*spareBytes // so a move that did not fit may now
 	s.mu.Lock()
+	s.leftWhenFull = s.leftWhenFull && !moreRoom
 	err := s.refusal()
 	reclaim, checkpoint, damaged, full := s.reclaimDue(), s.checkpointDue(quiet), s.damaged, s.full.Load()
 	before, excess := s.garbage(), s.garbage()-s.garbageAllowed()*3/4
@@ -156,17 +159,14 @@ func (s *Store) compact(quiet bool) error {
 		return err
 	}
 	freed, err := s.reclaim(victims)
+	s.roomLeft = s.room()
 	s.mu.Lock()
 	if err == nil {
 		s.garbageLeft, s.leftWhenFull = max(0, before-freed), full
 	}
-	reserve := s.reserveTarget()
 	s.considerCompaction()
 	s.mu.Unlock()
-	if full {
-		_ = s.reserve.Grow(reserve) // as far as it goes, before someone else takes the space
-	}
-	return errors.Join(err, s.reserve.Shrink(reserve*3/2))
+	return errors.Join(err, s.reserve.Shrink(s.currentTarget()*3/2))
 }
 
 func (s *Store) rollLog() error {

@@ -202,9 +202,6 @@ func (tx *txn) bury(c *corpse) error {
 		return nil
 	}
 
-	if err := tx.needRoom(); err != nil {
-		return err
-	}
 	e := tx.arrival(targets[0], &c.entry, env, c.reason)
 	tx.move(targets[0], &e, env, c.body, died(c.reason))
 	for _, target := range targets[1:] {
@@ -212,6 +209,9 @@ func (tx *txn) bury(c *corpse) error {
 		if err := tx.insert(&e, env, &copied, eventEnqueued); err != nil {
 			return err
 		}
+	}
+	if err := tx.checkRoom(); err != nil {
+		return err
 	}
 	return tx.trim(targets...)
 }

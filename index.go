@@ -42,6 +42,7 @@ type bin struct {
 	expiring       int   // of the waiting messages
 	bytes          int64 // of the waiting messages' bodies
 	letters        [reasonCount]int64
+	expiredUpTo    mark  // all of timeline before this has been seen to have expired
 	alarm          int64 // no delayed message falls due before this
 
 	tieAt   int64 // the latest due time at which a turn was given out
@@ -184,6 +185,9 @@ func (ix *index) place(b *bin, e *entry) {
 		b.readyIn(e.era).insert(e.place())
 	default:
 		b.timeline.insert(e.place())
+		if e.place().less(b.expiredUpTo) && !e.hasExpired(ix.now) {
+			b.expiredUpTo = e.place()
+		}
 		if e.due > ix.now {
 			ix.alarmBy(b, e.due)
 			return

@@ -90,7 +90,7 @@ func (tx *txn) take(q *Queue) (*lease, error) {
 		tx.alarmBy(q.bin, q.pausedUntil)
 		return nil, ErrEmpty
 	}
-	for range tx.deathsAtOnce() {
+	for range stepSize {
 		if q.bin.ready == 0 {
 			return nil, ErrEmpty
 		}
@@ -99,9 +99,27 @@ func (tx *txn) take(q *Queue) (*lease, error) {
 		if !tx.hasExpired(&e) {
 			return tx.lease(q, &e)
 		}
-		if err := tx.try(func() error { return tx.expire(e.id) }); err != nil {
+		if err := tx.try(func() error { return tx.expire(e.id) }); errors.Is(err, errTight) && len(q.bin.earlier) == 0 {
+			return tx.takePastExpired(q)
+		} else if err != nil {
 			return nil, err
 		}
+	}
+	q.wake()
+	return nil, errNotYet
+}
+
+// takePastExpired keeps a queue draining while there is no room to bury its head.
+func (tx *txn) takePastExpired(q *Queue) (*lease, error) {
+	for range stepSize {
+		m, ok := q.bin.timeline.ceiling(q.bin.expiredUpTo)
+		if !ok || m.at > tx.now {
+			return nil, ErrEmpty
+		}
+		if e, _ := tx.message(m.id()); !tx.hasExpired(&e) {
+			return tx.lease(q, &e)
+		}
+		q.bin.expiredUpTo = m.next()
 	}
 	q.wake()
 	return nil, errNotYet
@@ -148,9 +166,8 @@ func (tx *txn) finish(l *lease, o outcome) error {
 	case f.reason != alive:
 		err = tx.kill(q, e, f.reason, f.cause)
 	case f.waits: // whatever the queue's limits
-		if err = tx.needRoom(); err == nil {
-			tx.put(&e, f.counted)
-		}
+		tx.put(&e, f.counted)
+		err = tx.checkRoom()
 	case q.config.DedupWindow == 0 || e.key.isZero():
 		tx.drop(e.id, f.counted)
 	default:

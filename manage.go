@@ -81,9 +81,6 @@ func (q *Queue) reschedule(ctx context.Context, find finder, at time.Time) error
 		if !e.waiting() || tx.hasExpired(&e) {
 			return errNotWaiting(e.id, q.name)
 		}
-		if err := tx.needRoom(); err != nil {
-			return err
-		}
 		if e.due, e.turn, e.era = due, 0, tx.era; due <= tx.now {
 			e.due, e.turn = tx.now, tx.nextTurn(q)
 		}
@@ -97,7 +94,7 @@ func (q *Queue) reschedule(ctx context.Context, find finder, at time.Time) error
 			}
 		}
 		tx.put(&e, eventNone)
-		return nil
+		return tx.checkRoom()
 	})
 }
 

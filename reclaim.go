@@ -107,8 +107,11 @@ func (s *Store) deleteSegment(g segment) error {
 		return diskError(err)
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	s.logBytes -= g.size
+	s.mu.Unlock()
+	if s.full.Load() {
+		_ = s.reserve.Grow(s.currentTarget()) // as far as it goes, before someone else takes the space
+	}
 	return nil
 }
 

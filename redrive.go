@@ -18,7 +18,7 @@ func (q *Queue) Redrive(ctx context.Context, id ID) error {
 	return q.update(ctx, func(tx *txn) error { return tx.redrive(q, id) })
 }
 
-// redrive changes nothing if it fails.
+// redrive changes nothing if it fails with one of refusalKinds.
 func (tx *txn) redrive(q *Queue, id ID) error {
 	letter, err := q.find(id)
 	if err != nil {
@@ -35,9 +35,6 @@ func (tx *txn) redrive(q *Queue, id ID) error {
 	if size := int64(letter.bodySize); !home.fits(1, size) && (home != q || !letter.waiting()) {
 		return cmp.Or(home.neverFits(size), home.errFull())
 	}
-	if err := tx.needRoom(); err != nil {
-		return err
-	}
 	key := digestOf(env.key)
 	if holder, taken := home.holder(key); taken && !holder.is(remembered) {
 		return errKeyTaken(holder.id, home.name, env.key)
@@ -51,7 +48,7 @@ func (tx *txn) redrive(q *Queue, id ID) error {
 	e := tx.arrival(home, &letter, &env, alive)
 	e.key, env.route = key, env.lastRoute
 	tx.move(home, &e, &env, nil, eventRedriven)
-	return nil
+	return tx.checkRoom()
 }
 
 func (env *envelope) checkRedrive(e *entry) error {

@@ -58,7 +58,7 @@ type remoteSource struct {
 	mu     sync.Mutex
 	inbox  []*remoteClaim
 	asked  int   // of the server, and not yet answered
-	broken error // the last fetch's
+	broken error // of a fetch, until it is reported
 }
 
 func (src *remoteSource) ready() <-chan struct{} { return src.arrived }
@@ -74,10 +74,10 @@ func (src *remoteSource) exchange(_, taken []claim, want int) (_ []claim, none, 
 	switch missing := want - len(taken); {
 	case missing == 0:
 		return taken, nil, nil
-	case src.broken != nil:
+	case src.broken != nil && src.asked == 0: // Consume pauses now, and nothing must wait for it meanwhile
 		none, src.broken = src.broken, nil
 		return taken, none, nil
-	case missing >= 2*src.asked: // so that round trips overlap, and still each is for many
+	case src.broken == nil && missing >= 2*src.asked: // so that round trips overlap, and still each is for many
 		n := missing - src.asked
 		src.asked += n
 		src.fetching.Go(func() { src.fetch(n) })

@@ -108,24 +108,28 @@ func (s *Store) untilWall(at int64) time.Duration {
 // catchUp does the timed work that is due, so that an operation never sees a
 // message that should have expired a moment ago.
 func (tx *txn) catchUp() {
-	if !tx.behind && tx.try(tx.timedWork) != nil {
+	if !tx.behind && tx.timedWork() != nil {
 		tx.behind = true // the scheduler will meet the error too, and report it
 	}
 }
 
 // timedWork takes one step through the missed ack deadlines and the expiries.
-func (tx *txn) timedWork() (err error) {
-	for range tx.deathsAtOnce() {
+// It fails only if it can do nothing: on a full disk, a part of a step may fit.
+func (tx *txn) timedWork() error {
+	for done := range stepSize {
+		var err error
 		if deadline, ok := tx.deadlines.first(); ok && time.Duration(deadline.at) <= tx.elapsed {
-			err = tx.timeOut(tx.leases[deadline.id()])
+			err = tx.try(func() error { return tx.timeOut(tx.leases[deadline.id()]) })
 		} else if expiry, ok := tx.expiries.first(); ok && expiry.at <= tx.now {
-			err = tx.expire(expiry.id())
+			err = tx.try(func() error { return tx.expire(expiry.id()) })
 		} else {
 			tx.behind = false
 			return nil
 		}
-		if err != nil {
+		if err != nil && done == 0 {
 			return err
+		} else if err != nil {
+			break
 		}
 	}
 	tx.behind = true
@@ -140,7 +144,7 @@ func (s *Store) runScheduler() {
 		err := s.transact(ownWritten, func(tx *txn) error {
 			tx.wakeUp.at = forever
 			if tx.sweep(); tx.behind {
-				failure = tx.try(tx.timedWork) // the sweep stands, since it frees space
+				failure = tx.timedWork() // the sweep stands, since it frees space
 				next = tx.nextToExpire()
 			}
 			return nil

@@ -13,8 +13,8 @@ import (
 // New messages are admitted only while it is whole. Retries and deaths may use
 // its upper part. The rest, the floor, is for writes that lead to free space.
 type space struct {
-	full  atomic.Bool // the disk has refused a write, and the reserve has not been whole since
-	tight atomic.Bool // and no more than the floor is left
+	full    atomic.Bool  // the disk has refused a write, and the reserve has not been whole since
+	floorAt atomic.Int64 // while full, the log position at which only the floor would be left
 }
 
 // spareBytes is kept on top of each estimate of space.
@@ -26,75 +26,103 @@ func (s *Store) survivorBytes() int64 {
 	return min((s.logBytes+unwritten)/4, int64(s.opts.segmentSize)*3/4)
 }
 
-// reserveFloor covers a checkpoint beside the last, what the first such one keeps for good, and one segment's survivors.
+// reserveFloor covers a checkpoint beside the last, what that keeps of it for good, and one segment's survivors.
 func (s *Store) reserveFloor() int64 {
 	return spareBytes + s.recordBytes + max(0, s.recordBytes-s.checkpointBytes) + s.survivorBytes()
 }
 
 func (s *Store) reserveTarget() int64 { return s.reserveFloor() + spareBytes + s.survivorBytes() }
 
+// currentTarget is reserveTarget for callers without the lock.
+func (s *Store) currentTarget() int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.reserveTarget()
+}
+
+// room returns the bytes that are free, counting the reserve.
+func (s *Store) room() int64 {
+	free, err := disk.Free(s.dir)
+	if err != nil {
+		return never / 2 // a write will tell
+	}
+	return free + s.reserve.Size()
+}
+
+// locateFloor updates floorAt for a log that ends at a position, and returns the room above the floor.
+func (s *Store) locateFloor(position, floor int64) int64 {
+	above := s.room() - floor
+	s.floorAt.Store(position + above)
+	return above
+}
+
 func (s *Store) appendToLog(c *commit, floor, target int64) (err error) {
-	size, write := int64(len(c.frame)), func() error { return s.log.append(c.frame) }
-	if !c.admits {
-		err = s.spend(size, func() error {
-			if c.needsRoom && s.lacks(floor+size) {
-				return errTight
-			}
-			return write()
-		})
-	} else if err = s.reserve.Grow(target); err == nil {
-		err = write()
+	if c.admits {
+		if err = s.reserve.Grow(target); err == nil {
+			err = s.log.append(c.frame)
+		}
+		if disk.IsFull(err) {
+			s.full.Store(true)
+		}
+		return err
 	}
-	if disk.IsFull(err) {
-		s.full.Store(true)
-	}
-	s.tight.Store(errors.Is(err, errTight) || s.lacks(floor))
-	return err
+	return s.spend(int64(len(c.frame)), func() error {
+		if s.full.Load() && s.locateFloor(c.position, floor) < int64(len(c.frame)) && c.unchecked {
+			return errTight
+		}
+		return s.log.append(c.frame)
+	})
 }
 
 // measureRoom finds a disk that was full when the store was last closed. Waiting
 // for a refused write would let each reopening spend more of the floor on deaths.
 func (s *Store) measureRoom() {
-	s.full.Store(!s.hasRoom(s.reserveTarget()))
-	s.tight.Store(s.lacks(s.reserveFloor()))
+	s.full.Store(s.room() < s.reserveTarget())
+	s.locateFloor(s.written, s.reserveFloor())
 }
 
 var errTight = errorf(ErrDiskFull, "what room is left is kept for acks, cancels and purges")
 
-// needRoom is for a change that frees nothing, and so must leave the floor alone.
+// checkRoom follows a change that frees nothing, and so must leave the floor alone.
 // Opening and closing are exempt: they put back no more than was in flight.
-func (tx *txn) needRoom() error {
-	if tx.running && tx.tight.Load() {
-		return errTight // before it can take others' changes down with its commit
+func (tx *txn) checkRoom() error {
+	switch c := tx.open; {
+	case !tx.running:
+	case !tx.full.Load():
+		c.unchecked = true
+	case c.end() > tx.floorAt.Load():
+		return errTight
 	}
-	tx.open.needsRoom = tx.open.needsRoom || tx.running
 	return nil
-}
-
-// deathsAtOnce bounds a step of expiries. On a full disk a short one may fit where a long one never would.
-func (s *Store) deathsAtOnce() int {
-	if s.full.Load() {
-		return stepSize / 32
-	}
-	return stepSize
 }
 
 // mayMove reports whether compaction may go on to copy n more bytes out of a segment.
 // A move that could not finish would use up the reserve and free nothing.
 func (s *Store) mayMove(n int64) bool {
+	if !s.full.Load() {
+		return true
+	}
 	s.mu.Lock()
 	needed := n + n/8 + spareBytes/2 // acks go on meanwhile
 	if n > s.survivorBytes() {       // retries and deaths can take all but the floor meanwhile
 		needed += s.reserveFloor()
 	}
 	s.mu.Unlock()
-	return !s.lacks(needed)
+	return s.room() >= needed
 }
 
-// easeTightness gives a change that needs room its best chance.
+// easeTightness gives a change on a full disk its best chance, and holds it
+// back while compaction needs the floor.
 func (s *Store) easeTightness() {
-	if s.tight.Load() {
+	tight := func() bool {
+		s.mu.Lock()
+		written, floor := s.written, s.reserveFloor()
+		s.mu.Unlock()
+		return s.locateFloor(written, floor) < 0
+	}
+	if s.full.Load() && tight() {
 		s.makeRoom(0)
+		tight()
 	}
 }
 
@@ -114,15 +142,6 @@ func (s *Store) spend(n int64, write func() error) error {
 	})
 	return errors.Join(err, final)
 }
-
-// hasRoom reports whether n bytes are free, counting the reserve.
-func (s *Store) hasRoom(n int64) bool {
-	free, err := disk.Free(s.dir)
-	return err != nil || free+s.reserve.Size() >= n // if in doubt, a write will tell
-}
-
-// lacks reports whether the disk is full, and not even n bytes are free.
-func (s *Store) lacks(n int64) bool { return s.full.Load() && !s.hasRoom(n) }
 
 // admit is update for an operation that brings in about size bytes of messages.
 func (s *Store) admit(ctx context.Context, size int64, op operation) (err error) {
@@ -148,12 +167,9 @@ func (s *Store) admit(ctx context.Context, size int64, op operation) (err error)
 // makeRoom clears full if the reserve and size more bytes fit, after compacting if need be.
 func (s *Store) makeRoom(size int64) {
 	fits := func() bool {
-		s.mu.Lock()
-		floor, target := s.reserveFloor(), s.reserveTarget()
-		s.mu.Unlock()
-		s.tight.Store(s.lacks(floor))
+		target := s.currentTarget()
 		// The file system's figure knows nothing of quotas, so it takes a write to be sure.
-		return s.hasRoom(target+size+spareBytes) && s.reserve.Grow(target+size) == nil && s.reserve.Shrink(target) == nil
+		return s.room() >= target+size+spareBytes && s.reserve.Grow(target+size) == nil && s.reserve.Shrink(target) == nil
 	}
 	if fits() || s.compact(false) == nil && fits() {
 		s.full.Store(false)

@@ -128,6 +128,7 @@ func TestFindACauseAndRedrive(t *testing.T) {
 		assert.Contains(t, s.ok("redrive", "mail", "--all"), "are in mail.dead")
 		assert.Contains(t, s.ok("redrive", "mail.dead", "--all", "--cause", "421"), "0 dead letters")
 		assert.Contains(t, s.ok("redrive", "mail.dead", "--all", "--cause", "550"), "1 dead letter.")
+		assert.Contains(t, s.ok("stats", "mail", "--json"), `"redriven":1`)
 		assert.JSONEq(t, `{"to":"a"}`, s.ok("consume", "mail"))
 	})
 }

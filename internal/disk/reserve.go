@@ -81,17 +81,21 @@ func (r *Reserve) Shrink(size int64) error {
 
 // Spend calls write, which needs about n bytes and leaves nothing behind if it
 // fails, giving back space for as long as it finds the disk full. The space
-// goes in parts because another process may take it first.
+// goes in parts, and what is left of them is taken back, because whoever filled
+// the disk will take what is free.
 func (r *Reserve) Spend(n int64, write func() error) error {
-	for part := max(n, r.Size()/8) + reserveStep; ; part *= 2 {
-		err := write()
-		if !IsFull(err) || r.Size() == 0 {
-			return err
-		}
+	err := write()
+	if !IsFull(err) {
+		return err
+	}
+	defer r.Grow(r.Size()) //nolint:errcheck // as far as it goes
+	for part := n + reserveStep; IsFull(err) && r.Size() > 0; part *= 2 {
 		if err := r.Shrink(max(0, r.Size()-part)); err != nil {
 			return err
 		}
+		err = write()
 	}
+	return err
 }
 
 // Close closes the file and leaves the space held.
