@@ -187,7 +187,7 @@ func (s *RemoteStore) load(ctx context.Context, name string, parent *RemoteQueue
 const remoteVersion = 1
 
 func encodeRemote(layout func(*codec.Coder)) []byte {
-	c := codec.Encoder([]byte{remoteVersion})
+	c := codec.Encoder(append(make([]byte, 0, 64), remoteVersion))
 	layout(&c)
 	return c.Buffer()
 }

@@ -2,6 +2,7 @@ package peers
 
 import (
 	"database/sql"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -18,7 +19,7 @@ func init() { register(Peer{Name: "goqite", DrainN: 8_000, Open: openGoqite}) }
 func installGoqiteSchema(db *sql.DB) error {
 	dir, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "maragu.dev/goqite").Output()
 	if err != nil {
-		return err
+		return fmt.Errorf("goqite's schema is found with go list, so run this in the bench directory: %w", err)
 	}
 	schema, err := os.ReadFile(filepath.Join(strings.TrimSpace(string(dir)), "schema_sqlite.sql"))
 	if err != nil {

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"iter"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 )
 
@@ -32,10 +33,17 @@ type Slot struct {
 // lets a driver find a message by its ID as quickly as by its key.
 func (k Key) Bucket() uint32 { return uint32(k[0]) }
 
-// NewSlot returns a slot whose ID comes from seed, or is random if that is zero.
+// A process counts its IDs from a random start. That is as unlikely to repeat
+// another's as random IDs are, and a server indexes neighbours faster.
+var (
+	firstID = rand.Uint64()
+	usedIDs atomic.Uint64
+)
+
+// NewSlot returns a slot whose ID comes from seed, or is new if that is zero.
 func NewSlot(key Key, seed uint64) Slot {
 	for seed == 0 {
-		seed = rand.Uint64()
+		seed = firstID + usedIDs.Add(1)
 	}
 	if key != (Key{}) {
 		seed = uint64(key.Bucket())<<32 | seed&(1<<32-1)
