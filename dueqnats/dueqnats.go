@@ -96,7 +96,7 @@ func (s *store) Lease() time.Duration { return s.opts.Lease }
 // a hash, since a queue's name can be anything and a stream's or subject's cannot.
 func (s *store) names(queue string) (stream, prefix string) {
 	sum := sha256.Sum256([]byte(queue))
-	return fmt.Sprintf("%s_%x", s.opts.Namespace, sum[:12]), fmt.Sprintf("%s.%x.", s.opts.Namespace, sum[:12])
+	return fmt.Sprintf("%s_%x", s.opts.Namespace, sum[:12]), fmt.Sprintf("%s.%s.", s.opts.Namespace, base64.RawURLEncoding.EncodeToString(sum[:12]))
 }
 
 func (s *store) Declare(ctx context.Context, name string, config []byte, replace bool) (driver.Queue, error) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"math"
 	"strconv"
 	"strings"
 	"time"
@@ -22,6 +23,7 @@ import (
 //
 //	prefix.state.bucket.key.id.version
 //
+// The bucket and the id are the upper and the lower half of the message's ID.
 // All of those are dueq's own numbers. What users choose is in the payload, so
 // it can never act as a wildcard or as a header.
 type queue struct {
@@ -49,14 +51,14 @@ func keyToken(key driver.Key) string {
 }
 
 func (q *queue) subject(state string, slot driver.Slot, version string) string {
-	return q.prefix + state + "." + hex(slot.ID>>32) + "." + keyToken(slot.Key) + "." + hex(slot.ID) + "." + version
+	return q.prefix + state + "." + hex(slot.ID>>32) + "." + keyToken(slot.Key) + "." + hex(slot.ID&math.MaxUint32) + "." + version
 }
 
 func (q *queue) filter(scope driver.Slot) string {
 	if scope.Key != (driver.Key{}) {
 		return q.prefix + "*." + hex(uint64(scope.Key.Bucket())) + "." + keyToken(scope.Key) + ".*.*"
 	}
-	return q.prefix + "*." + hex(scope.ID>>32) + ".*." + hex(scope.ID) + ".*"
+	return q.prefix + "*." + hex(scope.ID>>32) + ".*." + hex(scope.ID&math.MaxUint32) + ".*"
 }
 
 // record reads a stored message. One that dueq did not publish keeps its sequence as its ID.
@@ -71,14 +73,18 @@ func (q *queue) record(subject string, seq uint64, data []byte) driver.Record {
 		return n
 	}
 	first, second, _ := strings.Cut(tokens[2], "-")
-	r.ID, r.Key = number(tokens[3]), driver.Key{int64(number(first)), int64(number(second))}
+	r.ID, r.Key = number(tokens[1])<<32|number(tokens[3]), driver.Key{int64(number(first)), int64(number(second))}
 	return r
 }
 
+// versionLength is the part of a nuid that counts up from a random start. Long subjects slow a server down.
+const versionLength = 10
+
 func (q *queue) message(r driver.Record) *nats.Msg {
-	version := nuid.Next()
+	unique := nuid.Next()
+	version := unique[len(unique)-versionLength:]
 	m := &nats.Msg{Subject: q.subject(ready, r.Slot, version), Data: r.Data, Header: nats.Header{}}
-	m.Header.Set(jetstream.MsgIDHeader, version) // which makes it safe to send again
+	m.Header.Set(jetstream.MsgIDHeader, unique) // which makes it safe to send again
 	if !r.Due.IsZero() {
 		// By hand, because nats.go's option cuts the time to whole seconds, which is early.
 		m.Header.Set(jetstream.ScheduleHeader, "@at "+r.Due.UTC().Format(time.RFC3339Nano))
