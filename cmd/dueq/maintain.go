@@ -17,7 +17,7 @@ import (
 // onDir runs work that needs the directory itself.
 func (a *app) onDir(doing string, work func() error) error {
 	if a.Dir == "" {
-		return api.Invalidf("this command needs --dir, for a store that no service has open; of a running one, restore a backup")
+		return api.Invalidf("this command needs --dir, and a store that no service has open")
 	}
 	defer a.showProgress(doing, "").stop()
 	err := work()
