@@ -89,6 +89,29 @@ func TestReadersFollowAMessageThatCompactionMoves(t *testing.T) {
 	})
 }
 
+func TestCompactionCopiesOnlyTheBlocksThatASegmentHolds(t *testing.T) {
+	f := newFixture(t, smallSegments, noSyncs)
+	q := f.q("q")
+	f.compacting.Lock()
+	id := q.send("survivor", Message{Headers: headers}).ID
+	q.send(strings.Repeat("x", 2<<10)) // fills the segment
+	require.NoError(t, q.expect("survivor").Reject(bg, errBoom))
+	q.drain()
+	letter := func() (e entry) {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		require.True(t, f.messages.get(id, &e))
+		return e
+	}
+	before := letter()
+	require.NoError(t, f.evacuate(victim{segment: f.segments.all()[0], ids: []ID{id}}))
+	f.compacting.Unlock()
+	assert.Equal(t, before.envelopeAt, letter().envelopeAt)
+	assert.Greater(t, letter().bodyAt, before.envelopeAt)
+	f.crash()
+	assert.Equal(t, headers, f.q("q").letters().expect("survivor").Headers)
+}
+
 func TestOpenFilesAreBounded(t *testing.T) {
 	inBubble(t, func(t *testing.T, f *fixture) {
 		const mostOpen = 20

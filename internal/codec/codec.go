@@ -10,8 +10,8 @@ import (
 	"errors"
 )
 
-// ErrMalformed reports input that does not fit the layout.
-var ErrMalformed = errors.New("malformed record")
+// errMalformed reports input that does not fit the layout.
+var errMalformed = errors.New("malformed record")
 
 // A Coder moves fields to or from a buffer. Once a decoder has failed, it
 // leaves the remaining fields alone.
@@ -40,10 +40,10 @@ func (c *Coder) Require(ok bool) {
 	}
 }
 
-// Err returns ErrMalformed if decoding has failed.
+// Err returns an error if decoding has failed.
 func (c *Coder) Err() error {
 	if c.failed {
-		return ErrMalformed
+		return errMalformed
 	}
 	return nil
 }
