@@ -44,6 +44,7 @@ type RemoteStore struct {
 	mu     sync.Mutex
 	queues map[string]*RemoteQueue
 	claims map[*remoteClaim]bool // the open ones
+	recent recentNotes
 
 	lifecycle
 	background    sync.WaitGroup
@@ -229,6 +230,7 @@ func (s *RemoteStore) openClaims() []*remoteClaim {
 // The ack deadline is kept here, since a server's is one for all and cannot be extended at will.
 func (s *RemoteStore) renewClaims() {
 	for s.sleep(time.NewTimer(s.driver.Lease() / 3)) {
+		s.recent.age()
 		for _, c := range s.openClaims() {
 			_ = c.held.Renew() // if the lease lapses, settling will say so
 		}

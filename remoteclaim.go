@@ -10,7 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/dueq/dueq/internal/codec"
 	"github.com/dueq/dueq/internal/driver"
 )
 
@@ -63,6 +62,11 @@ func (q *RemoteQueue) claim(held driver.Held) (*remoteClaim, error) {
 		return nil, ignoreStale(c.conclude(crashOutcome, false))
 	case p.hasExpired(s.now()), p.due > s.now(): // the server's clock may be ahead
 		return nil, ignoreStale(c.conclude(outcome{kind: unstarted}, false))
+	}
+	if s.recent.has(messageName{q.name, p.id}) {
+		if current, err := c.isCurrent(context.Background()); !current {
+			return nil, ignoreStale(err) // if it is there after all, it lapses and comes again
+		}
 	}
 	c.settling.Lock()
 	defer c.settling.Unlock()
@@ -279,37 +283,4 @@ func (c *remoteClaim) writeAgain(ctx context.Context, p *parcel) error {
 		c.log(slog.LevelWarn, "cannot remove a retried message's last version; it is passed over when it lapses", slog.Any("error", err))
 	}
 	return nil
-}
-
-// A note tells whichever replica has a message in flight that it has been cancelled, or else replaced.
-type note struct {
-	queue string
-	id    ID
-	flags flags // superseded, or none
-}
-
-func (n *note) code(c *codec.Coder) {
-	c.String(&n.queue)
-	codec.Int(c, &n.id)
-	codec.Int(c, &n.flags)
-}
-
-func (s *RemoteStore) broadcast(n note) {
-	_ = s.driver.Broadcast(encodeRemote(n.code)) // without it, the holder learns when it settles
-}
-
-func (s *RemoteStore) hear(b []byte) {
-	var n note
-	if decodeRemote(b, n.code) != nil {
-		return
-	}
-	for _, c := range s.openClaims() {
-		switch {
-		case c.id != n.id || c.queue.name != n.queue:
-		case n.flags == superseded:
-			c.replaced.Store(true)
-		default:
-			c.interrupt(errCancelled)
-		}
-	}
 }

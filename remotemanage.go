@@ -80,7 +80,7 @@ func (q *RemoteQueue) cancel(ctx context.Context, slot driver.Slot) (Cancelled, 
 		} else if !removed {
 			continue // a consumer has just settled it
 		}
-		q.store.broadcast(note{queue: q.name, id: p.id})
+		q.broadcast(p.id, removedByCancel)
 		// A consumer may have taken it between the look and the removal.
 		if later, err := q.stateOf(calm, p); err == nil && state == Ready {
 			state = later
@@ -120,6 +120,7 @@ func (q *RemoteQueue) reschedule(ctx context.Context, slot driver.Slot, at time.
 			return err
 		}
 		if seq, err := q.records.Swap(calm, q.wrap(p), idSlot(p.id), p.seq); err == nil {
+			q.broadcast(p.id, removedByMove)
 			q.rewatchExpiry(calm, p)
 			return q.records.Trim(calm, idSlot(p.id), seq)
 		} else if !errors.Is(err, driver.ErrConflict) {
@@ -154,6 +155,7 @@ func (q *RemoteQueue) Redrive(ctx context.Context, id ID) error {
 	} else if holder != nil {
 		return errKeyTaken(holder.id, home.name, p.envelope.key)
 	}
+	q.broadcast(id, removedByMove)
 	// This version only: the message may have died again already.
 	if err := q.records.Delete(ctx, letter.seq); !errors.Is(err, driver.ErrAbsent) {
 		return err

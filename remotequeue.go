@@ -213,9 +213,10 @@ func (q *RemoteQueue) displace(ctx context.Context, holder, p *parcel, seq uint6
 	switch holder.id {
 	case 0:
 	case p.id:
+		q.broadcast(p.id, removedByMove)
 		err = q.records.Trim(ctx, idSlot(p.id), seq)
 	default:
-		q.store.broadcast(note{q.name, holder.id, superseded})
+		q.broadcast(holder.id, removedByReplace)
 		if _, err = q.remove(ctx, holder); err == nil {
 			err = q.records.Trim(ctx, p.slot(), seq) // any that an earlier fault has left
 		}

@@ -23,6 +23,7 @@ func TestClusterRaces(t *testing.T) {
 	c := join(t, startCluster(t), func(o *dueqnats.Options) { o.Lease = time.Minute })
 	for name, test := range map[string]func(*testing.T, client, *dueq.RemoteQueue){
 		"a delivery ahead of the stream's leader": deliveryAheadOfTheLeader,
+		"a delivery behind the stream's leader":   deliveryBehindTheLeader,
 		"a replacement at the due time":           replacementAtTheDueTime,
 		"a timer ahead of its message":            timerAheadOfItsMessage,
 		"a batch whose answer is lost":            batchWhoseAnswerIsLost,
@@ -31,7 +32,8 @@ func TestClusterRaces(t *testing.T) {
 	}
 }
 
-func deliveryAheadOfTheLeader(t *testing.T, c client, q *dueq.RemoteQueue) {
+// separateLeaders has deliveries come from a server that learns of each change after the stream's leader.
+func separateLeaders(t *testing.T, c client, q *dueq.RemoteQueue) {
 	js, err := jetstream.New(c.conn)
 	require.NoError(t, err)
 	stream := c.streamOf(t, q.Name())
@@ -46,7 +48,10 @@ func deliveryAheadOfTheLeader(t *testing.T, c client, q *dueq.RemoteQueue) {
 		}
 		return apart
 	}, patience, short)
+}
 
+func deliveryAheadOfTheLeader(t *testing.T, c client, q *dueq.RemoteQueue) {
+	separateLeaders(t, c, q)
 	const n = 16
 	require.NoError(t, errorOf(q.EnqueueBatch(bg, make([]dueq.Message, n))))
 	ctx, cancel := context.WithTimeout(bg, 4*time.Second)
@@ -66,6 +71,33 @@ func deliveryAheadOfTheLeader(t *testing.T, c client, q *dueq.RemoteQueue) {
 	}
 	running.Wait()
 	subject{q, t}.settlesAt(delayed, n, 0)
+}
+
+func deliveryBehindTheLeader(t *testing.T, c client, q *dueq.RemoteQueue) {
+	separateLeaders(t, c, q)
+	ctx, cancel := context.WithTimeout(bg, 4*time.Second)
+	defer cancel()
+	var loading sync.WaitGroup
+	defer loading.Wait()
+	loading.Go(func() { // so that followers fall behind
+		for ctx.Err() == nil {
+			assert.NoError(t, errorOf(q.EnqueueBatch(bg, slices.Repeat([]dueq.Message{{Delay: time.Hour}}, 200))))
+		}
+	})
+	for i := 0; ctx.Err() == nil; i++ {
+		key := fmt.Sprint(i)
+		subject{q, t}.send("old", dueq.Message{Key: key})
+		switch i % 3 {
+		case 0:
+			require.NoError(t, errorOf(q.CancelKey(bg, key)))
+		case 1:
+			require.NoError(t, q.RescheduleKey(bg, key, time.Now().Add(time.Hour)))
+		default:
+			subject{q, t}.send("new", dueq.Message{Key: key, Replace: true, Delay: time.Hour})
+		}
+		require.ErrorIs(t, errorOf(q.TryReceive(bg)), dueq.ErrEmpty, "round %d", i)
+	}
+	require.Eventually(t, func() bool { return q.Stats().Unacked == 0 }, patience, 10*time.Millisecond)
 }
 
 func replacementAtTheDueTime(t *testing.T, _ client, q *dueq.RemoteQueue) {
