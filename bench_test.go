@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"runtime"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -84,9 +85,10 @@ func randomDelay(m *Message, _ int) { m.Delay = time.Hour + rand.N(23*time.Hour)
 func uniqueKey(m *Message, i int)   { m.Key = "order-" + strconv.Itoa(i) }
 
 var (
-	ready     = dueNow(benchBody)
-	farFuture = ready.with(randomDelay)
-	headers   = map[string]string{"content-type": "application/json", "traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}
+	ready       = dueNow(benchBody)
+	farFuture   = ready.with(randomDelay)
+	withHeaders = ready.with(func(m *Message, _ int) { m.Headers = headers })
+	headers     = map[string]string{"content-type": "application/json", "traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}
 )
 
 // load enqueues n messages in batches.
@@ -153,7 +155,7 @@ func eachBody(b *testing.B, run func(b *testing.B, message maker)) {
 	for _, size := range bodySizes {
 		b.Run(fmt.Sprintf("%dB", size), func(b *testing.B) { run(b, dueNow(size)) })
 	}
-	b.Run("headers", func(b *testing.B) { run(b, ready.with(func(m *Message, _ int) { m.Headers = headers })) })
+	b.Run("headers", func(b *testing.B) { run(b, withHeaders) })
 }
 
 func BenchmarkEnqueue(b *testing.B) {
@@ -211,17 +213,34 @@ func (b *bench) exchangeThrough(queues []*Queue, message maker) {
 // a large backlog of keyed messages in the same queue.
 func BenchmarkOperations(b *testing.B) {
 	for _, backlog := range backlogs() {
-		b.Run(fmt.Sprint("backlog=", backlog), func(b *testing.B) {
-			shared := newBench(b, Options{}, nil)
-			shared.load(shared.queue, backlog, farFuture.with(uniqueKey))
-			shared.setUpExchanges()
-			for _, op := range operations(backlog) {
-				b.Run(op.name, func(b *testing.B) {
-					bb := &bench{b, shared.store, shared.declare("q", &op.config)}
-					op.run(bb)
-					bb.restore(backlog)
-				})
-			}
+		b.Run(fmt.Sprint("backlog=", backlog), func(b *testing.B) { runOperations(b, backlog, ready, operations(backlog, ready)) })
+	}
+}
+
+// BenchmarkBodies times the operations that read or write a whole message, with other messages than BenchmarkOperations.
+func BenchmarkBodies(b *testing.B) {
+	const backlog = 100
+	names := []string{"Ack", "Nack", "Reject", "Replace", "Get, Reschedule and Cancel", "Evict", "Enqueue and expire", "Publish to 10", "List"}
+	for _, c := range []struct {
+		name    string
+		message maker
+	}{{"16B", dueNow(16)}, {"1048576B", dueNow(1 << 20)}, {"headers", withHeaders}} {
+		b.Run(c.name, func(b *testing.B) {
+			others := func(op benchOperation) bool { return !slices.Contains(names, op.name) }
+			runOperations(b, backlog, c.message, slices.DeleteFunc(operations(backlog, c.message), others))
+		})
+	}
+}
+
+func runOperations(b *testing.B, backlog int, message maker, ops []benchOperation) {
+	shared := newBench(b, Options{}, nil)
+	shared.load(shared.queue, backlog, message.with(randomDelay).with(uniqueKey))
+	shared.setUpExchanges()
+	for _, op := range ops {
+		b.Run(op.name, func(b *testing.B) {
+			bb := &bench{b, shared.store, shared.declare("q", &op.config)}
+			op.run(bb)
+			bb.restore(backlog)
 		})
 	}
 }
@@ -254,7 +273,8 @@ type benchOperation struct {
 	run    func(*bench)
 }
 
-func operations(backlog int) []benchOperation {
+func operations(backlog int, ready maker) []benchOperation {
+	farFuture := ready.with(randomDelay)
 	existing := func(i int) string { return "order-" + strconv.Itoa(i*7919%backlog) }
 	fresh := ready.with(func(m *Message, i int) { uniqueKey(m, backlog+i) })
 	call := func(op func(b *bench, i int) error) func(*bench) {
