@@ -67,26 +67,11 @@ func (q *goqiteQueue) EnqueueBatch(ms []Msg) error {
 // Consume has the shape of goqite's own jobs.Runner (one receiver, n handlers)
 // without its gob envelope or its sleep when every handler is busy.
 func (q *goqiteQueue) Consume(n int, handle func([]byte)) error {
-	work := make(chan *goqite.Message)
-	q.workers.Go(func() {
-		defer close(work)
-		for q.workers.ctx.Err() == nil {
-			m, err := q.q.ReceiveAndWait(q.workers.ctx, pollInterval)
-			if err != nil {
-				q.workers.check("goqite receive", err)
-				return
-			}
-			work <- m
-		}
+	next := func() (*goqite.Message, error) { return q.q.ReceiveAndWait(q.workers.ctx, pollInterval) }
+	dispatch(q.workers, "goqite", n, 0, next, func(m *goqite.Message) error {
+		handle(m.Body)
+		return q.q.Delete(bg, m.ID)
 	})
-	for range n {
-		q.workers.Go(func() {
-			for m := range work {
-				handle(m.Body)
-				q.workers.check("goqite delete", q.q.Delete(bg, m.ID))
-			}
-		})
-	}
 	return nil
 }
 

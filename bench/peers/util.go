@@ -47,6 +47,29 @@ func (b *background) check(what string, err error) {
 	}
 }
 
+// dispatch hands what one goroutine gets from next, until that fails, to n that work on it.
+func dispatch[T any](b *background, what string, n, buffer int, next func() (T, error), work func(T) error) {
+	items := make(chan T, buffer)
+	b.Go(func() {
+		defer close(items)
+		for b.ctx.Err() == nil {
+			item, err := next()
+			if err != nil {
+				b.check(what+" receive", err)
+				return
+			}
+			items <- item
+		}
+	})
+	for range n {
+		b.Go(func() {
+			for item := range items {
+				b.check(what+" ack", work(item))
+			}
+		})
+	}
+}
+
 func fanOut(ms []Msg, enqueue func(Msg) error) error {
 	var wg sync.WaitGroup
 	errs := make([]error, fanWidth)
