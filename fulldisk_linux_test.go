@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -191,6 +192,20 @@ func TestFullDiskDeliversPastExpiredMessagesThatItCannotBury(t *testing.T) {
 	require.NoError(t, a.Requeue(bg, 0))
 	require.NoError(t, q.expect("a").Ack(bg))
 	require.Eventually(t, func() bool { return q.letters().Stats().Total == 20+3*stepSize }, 10*time.Second, time.Millisecond)
+}
+
+func TestDeathsRightAfterTheDiskFillsLeaveTheFloorAlone(t *testing.T) {
+	f := onTmpfs(t, "16m")
+	q := f.q("q")
+	require.NoError(t, errorOf(q.EnqueueBatch(bg, withLargeEnvelopes(35))))
+	q.send("alive")
+	q.send(strings.Repeat("x", 4<<20)) // so that all the deaths fit in the reserve, but not above its floor
+	f.addBackups(+1)                   // and nothing is reclaimed
+	fillDisk(t, f.dir)
+	f.noteFull(syscall.ENOSPC) // as a checkpoint would, with no write to the log after it
+	f.stepClock(2 * time.Hour)
+	q.expect("alive")
+	assert.Less(t, q.letters().Stats().Total, 35)
 }
 
 func TestRefusedDeathsTakeNoAckDownWithThem(t *testing.T) {

@@ -56,19 +56,28 @@ func (s *Store) locateFloor(position, floor int64) int64 {
 	return above
 }
 
+// noteFull sets full if err says so. Where the floor lay before says nothing of where it is now.
+func (s *Store) noteFull(err error) {
+	if disk.IsFull(err) && !s.full.Load() {
+		s.floorAt.Store(0)
+		s.full.Store(true)
+	}
+}
+
 func (s *Store) appendToLog(c *commit, floor, target int64) (err error) {
 	if c.admits {
 		if err = s.reserve.Grow(target); err == nil {
 			err = s.log.append(c.frame)
 		}
-		if disk.IsFull(err) {
-			s.full.Store(true)
-		}
+		s.noteFull(err)
 		return err
 	}
-	return s.spend(int64(len(c.frame)), func() error {
-		if s.full.Load() && s.locateFloor(c.position, floor) < int64(len(c.frame)) && c.unchecked {
-			return errTight
+	size := int64(len(c.frame))
+	return s.spend(size, func() error {
+		if s.full.Load() {
+			if above := s.locateFloor(c.position, floor); c.unchecked && above < size {
+				return errTight
+			}
 		}
 		return s.log.append(c.frame)
 	})
@@ -114,15 +123,15 @@ func (s *Store) mayMove(n int64) bool {
 // easeTightness gives a change on a full disk its best chance, and holds it
 // back while compaction needs the floor.
 func (s *Store) easeTightness() {
-	tight := func() bool {
+	locate := func() (above int64) {
 		s.mu.Lock()
 		written, floor := s.written, s.reserveFloor()
 		s.mu.Unlock()
-		return s.locateFloor(written, floor) < 0
+		return s.locateFloor(written, floor)
 	}
-	if s.full.Load() && tight() {
+	if s.full.Load() && locate() < 0 {
 		s.makeRoom(0)
-		tight()
+		locate()
 	}
 }
 
@@ -135,9 +144,7 @@ func (s *Store) spend(n int64, write func() error) error {
 			final = err // not to be tried again, whatever its cause
 			return nil
 		}
-		if disk.IsFull(err) {
-			s.full.Store(true)
-		}
+		s.noteFull(err)
 		return err
 	})
 	return errors.Join(err, final)
