@@ -113,6 +113,18 @@ func (q subject) consume(workers int, h dueq.Handler) (stop func()) {
 	}
 }
 
+// await fails the test that would otherwise hang.
+func await(t *testing.T, events <-chan string) string {
+	t.Helper()
+	select {
+	case event := <-events:
+		return event
+	case <-time.After(patience):
+		require.FailNow(t, "nothing happened")
+		return ""
+	}
+}
+
 func errorOf[T any](_ T, err error) error { return err }
 
 type behaviour struct {
@@ -319,18 +331,37 @@ var suite = []behaviour{
 		require.Eventually(t, func() bool { return slices.Equal(q.listed(nil), []string{"next"}) }, patience, 10*time.Millisecond)
 		q.settlesAt(1, 0, 0)
 	}},
+	{name: "a cancel that races with a delivery is not lost", check: func(t *testing.T, q, _ subject) {
+		var running atomic.Int32
+		defer q.consume(8, func(ctx context.Context, _ *dueq.Delivery) error {
+			running.Add(1)
+			defer running.Add(-1)
+			<-ctx.Done()
+			return ctx.Err()
+		})()
+		for range 50 {
+			require.NoError(t, errorOf(q.Cancel(bg, q.send("a", dueq.Message{}).ID)))
+		}
+		require.Eventually(t, func() bool { return running.Load() == 0 }, patience, 10*time.Millisecond)
+		assert.Empty(t, q.listed(nil))
+	}},
 	{"cancel and shutdown end handlers", dueq.QueueConfig{MaxAttempts: 1}, func(t *testing.T, q, _ subject) {
-		cancelled, ended := q.send("cancelled", dueq.Message{}), make(chan string, 3)
+		started, ended := make(chan string, 3), make(chan string, 3)
+		cancelled := q.send("cancelled", dueq.Message{})
 		q.send("cut off", dueq.Message{})
 		q.send("waits", dueq.Message{})
 		stop := q.consume(2, func(ctx context.Context, d *dueq.Delivery) error {
+			started <- string(d.Body)
 			<-ctx.Done()
 			ended <- string(d.Body)
 			return ctx.Err()
 		})
+		defer stop()
+		// A message is unacked before its handler starts, and if it is cancelled then, that never does.
+		require.ElementsMatch(t, []string{"cancelled", "cut off"}, []string{await(t, started), await(t, started)})
 		q.settlesAt(0, 1, 2)
 		require.NoError(t, errorOf(q.Cancel(bg, cancelled.ID)))
-		assert.Equal(t, "cancelled", <-ended)
+		assert.Equal(t, []string{"cancelled", "waits"}, []string{await(t, ended), await(t, started)})
 		q.settlesAt(0, 0, 2)
 		stop()
 		for m, err := range q.List(bg, nil) {
