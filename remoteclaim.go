@@ -63,25 +63,37 @@ func (q *RemoteQueue) claim(held driver.Held) (*remoteClaim, error) {
 	case p.hasExpired(s.now()), p.due > s.now(): // the server's clock may be ahead
 		return nil, ignoreStale(c.conclude(outcome{kind: unstarted}, false))
 	}
-	if s.recent.has(messageName{q.name, p.id}) {
-		if current, err := c.isCurrent(context.Background()); !current {
-			return nil, ignoreStale(err) // if it is there after all, it lapses and comes again
-		}
+	if !c.open() {
+		return nil, cmp.Or(ignoreStale(c.conclude(outcome{kind: unstarted}, false)), ErrClosed)
 	}
+	// In this order, a note either finds the open claim or is found here.
+	if !s.recent.has(messageName{q.name, p.id}) {
+		return c, nil
+	}
+	current := false
+	err := c.whileOpen(func() (_ bool, err error) {
+		current, err = c.isCurrent(context.Background())
+		return !current, err
+	})
+	if !current {
+		return nil, ignoreStale(err) // if it is there after all, it lapses and comes again
+	}
+	return c, nil
+}
+
+// open starts the ack deadline and has the store look after the claim, unless it is closing.
+func (c *remoteClaim) open() bool {
+	s := c.queue.store
 	c.settling.Lock()
 	defer c.settling.Unlock()
 	s.mu.Lock()
-	open := !s.closing.reached()
-	if open {
-		s.claims[c] = true
+	defer s.mu.Unlock()
+	if s.closing.reached() {
+		return false
 	}
-	s.mu.Unlock()
-	if !open {
-		return nil, cmp.Or(ignoreStale(c.conclude(outcome{kind: unstarted}, false)), ErrClosed)
-	}
-	timeout := q.policy().ackTimeout()
-	c.deadline, c.timer = time.Now().Add(timeout), time.AfterFunc(timeout, c.timeOut)
-	return c, nil
+	timeout := c.queue.policy().ackTimeout()
+	s.claims[c], c.deadline, c.timer = true, time.Now().Add(timeout), time.AfterFunc(timeout, c.timeOut)
+	return true
 }
 
 func ignoreStale(err error) error {
