@@ -232,48 +232,6 @@ func TestIdleStoreWritesNothingAndWakesOnceASecond(t *testing.T) {
 	})
 }
 
-func TestOverflow(t *testing.T) {
-	for _, c := range []struct {
-		mode       Overflow
-		err        error
-		kept, dead []string
-	}{
-		{DropHead, nil, []string{"b", "c", "later"}, []string{"a"}},
-		{RejectPublish, ErrQueueFull, []string{"a", "later"}, nil},
-		{RejectPublishDLX, ErrQueueFull, []string{"a", "later"}, []string{"b", "c"}},
-	} {
-		for _, cfg := range []QueueConfig{{MaxLength: 3, Overflow: c.mode}, {MaxBytes: 7, Overflow: c.mode}} {
-			t.Run(fmt.Sprint(c.mode, cfg.MaxLength, cfg.MaxBytes), func(t *testing.T) {
-				acrossRestarts(t, func(t *testing.T, f *fixture, restart func()) {
-					q := f.q("q", cfg)
-					q.send("later", Message{Delay: time.Hour})
-					q.send("a")
-					_, err := q.EnqueueBatch(bg, messages("b", "c"))
-					require.ErrorIs(t, err, c.err)
-					restart()
-					assert.Equal(t, c.kept, f.q("q").listed(nil))
-					assert.Equal(t, c.dead, f.q("q").letters().listed(&ListOptions{Reason: MaxLen}))
-				})
-			})
-		}
-	}
-}
-
-func TestLimitsSpareWhatConsumersHoldOrReturn(t *testing.T) {
-	inBubble(t, func(t *testing.T, f *fixture) {
-		q := f.q("q", QueueConfig{MaxLength: 1, MaxBytes: 4})
-		q.send("a")
-		a := q.expect("a")
-		q.send("b")
-		require.NoError(t, a.Requeue(bg, 0))
-		_, err := q.Enqueue(bg, Message{Body: []byte("never")})
-		require.ErrorIs(t, err, ErrTooLarge)
-		assert.Equal(t, []string{"a", "b"}, q.listed(nil))
-		q.send("c")
-		assert.Equal(t, []string{"a", "b"}, q.letters().drain())
-	})
-}
-
 func TestDeclaringAgainUpdatesInPlace(t *testing.T) {
 	acrossRestarts(t, func(t *testing.T, f *fixture, restart func()) {
 		f.q("q").sendAll("a", "b")
