@@ -202,10 +202,6 @@ func (tx *txn) bury(c *corpse) error {
 		return nil
 	}
 
-	overflows := make([]overflow, 0, 1)
-	for _, target := range targets {
-		overflows = append(overflows, target.beforeArrival())
-	}
 	e := tx.arrival(targets[0], &c.entry, env, c.reason)
 	tx.move(targets[0], &e, env, c.body, died(c.reason))
 	for _, target := range targets[1:] {
@@ -217,7 +213,7 @@ func (tx *txn) bury(c *corpse) error {
 	if err := tx.checkRoom(); err != nil {
 		return err
 	}
-	return tx.trim(overflows...)
+	return tx.trim(targets...)
 }
 
 // targets returns the queues that take a dead letter, and the route by which it reaches them.

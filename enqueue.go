@@ -3,7 +3,6 @@ package dueq
 import (
 	"cmp"
 	"context"
-	"slices"
 	"sync"
 	"time"
 )
@@ -54,7 +53,8 @@ func (q *Queue) enqueue(ctx context.Context, room *enqueueRoom, ms []Message, re
 	}
 	room.queue[0] = q
 	d := deposit{queues: room.queue[:], drafts: drafts, receipts: receipts, sender: handlerOf(ctx)}
-	return d.conclude(q.store, q.store.admit(ctx, size, d.run))
+	err = q.store.admit(ctx, size, d.run)
+	return cmp.Or(err, d.refused)
 }
 
 // A deposit puts each of some messages into each of some queues, all or nothing.
@@ -65,7 +65,6 @@ type deposit struct {
 	sender   *handlerLink // of the handler that is enqueueing, or nil
 	receipts []Receipt    // queue by queue
 	refused  error        // an answer that stands although dead letters were stored
-	sheds    bool         // a queue's evictions go on after the commit
 }
 
 // growth is how a deposit has changed one queue.
@@ -75,11 +74,10 @@ type growth struct {
 }
 
 func (d *deposit) run(tx *txn) error {
-	d.refused, d.sheds = nil, false
+	d.refused = nil
 	var refusing []int
-	evicting := make([]overflow, 0, 1)
+	evicting := make([]*Queue, 0, 1)
 	for i, q := range d.queues {
-		before := q.beforeArrival()
 		g, err := d.add(tx, q, d.receiptsOf(i))
 		switch {
 		case err != nil:
@@ -87,7 +85,7 @@ func (d *deposit) run(tx *txn) error {
 		case tx.behind && q.bin.expiring > 0 && !q.fits(0, 0):
 			return errBehind
 		case g.added && q.config.Overflow == DropHead:
-			evicting = append(evicting, before)
+			evicting = append(evicting, q)
 		case g.added && !q.fits(0, 0), g.enlarged && !q.fitsBytes(0):
 			refusing = append(refusing, i)
 		}
@@ -95,17 +93,7 @@ func (d *deposit) run(tx *txn) error {
 	if len(refusing) > 0 {
 		return d.refuse(tx, refusing)
 	}
-	err := tx.trim(evicting...)
-	d.sheds = slices.ContainsFunc(d.queues, tx.isShedding)
-	return err
-}
-
-// conclude returns the caller's answer, given the transaction's.
-func (d *deposit) conclude(s *Store, err error) error {
-	if err == nil && d.sheds {
-		s.awaitShedding(d.queues)
-	}
-	return cmp.Or(err, d.refused)
+	return tx.trim(evicting...)
 }
 
 func (d *deposit) receiptsOf(queue int) []Receipt {
@@ -226,6 +214,31 @@ func (d *deposit) refuse(tx *txn, refusing []int) error {
 				err = tx.kill(q, e, reasonMaxLen, "")
 			}
 			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// trim evicts from the head of each queue until its limits hold. An eviction can
+// overflow the queue that it is routed to; that waits its turn, or a loop of full
+// queues would recurse once for each of their messages.
+func (tx *txn) trim(queues ...*Queue) error {
+	nested := len(tx.trimming) > 0
+	if tx.trimming = append(tx.trimming, queues...); nested {
+		return nil
+	}
+	defer func() { tx.trimming = tx.trimming[:0] }()
+	for next := 0; next != len(tx.trimming); next++ { // which grows meanwhile
+		for q := tx.trimming[next]; !q.fits(0, 0); {
+			head, _ := q.bin.head()
+			e, _ := tx.message(head.id())
+			reason := reasonMaxLen
+			if tx.hasExpired(&e) {
+				reason = reasonExpired
+			}
+			if err := tx.kill(q, e, reason, ""); err != nil {
 				return err
 			}
 		}

@@ -229,7 +229,7 @@ func (s *Store) Publish(ctx context.Context, exchange string, m Message) ([]Rece
 		d.receipts = make([]Receipt, len(d.queues))
 		return d.run(tx)
 	})
-	if err = d.conclude(s, err); err != nil {
+	if err = cmp.Or(err, d.refused); err != nil {
 		return nil, err
 	}
 	return d.receipts, nil

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -16,6 +17,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/dueq/dueq/internal/disk"
 )
 
 // restarts are the ways in which a store can come to be opened again.
@@ -230,6 +233,71 @@ func TestIdleStoreWritesNothingAndWakesOnceASecond(t *testing.T) {
 			return frozen
 		}
 	})
+}
+
+func TestOverflow(t *testing.T) {
+	for _, c := range []struct {
+		mode       Overflow
+		err        error
+		kept, dead []string
+	}{
+		{DropHead, nil, []string{"b", "c", "later"}, []string{"a"}},
+		{RejectPublish, ErrQueueFull, []string{"a", "later"}, nil},
+		{RejectPublishDLX, ErrQueueFull, []string{"a", "later"}, []string{"b", "c"}},
+	} {
+		for _, cfg := range []QueueConfig{{MaxLength: 3, Overflow: c.mode}, {MaxBytes: 7, Overflow: c.mode}} {
+			t.Run(fmt.Sprint(c.mode, cfg.MaxLength, cfg.MaxBytes), func(t *testing.T) {
+				acrossRestarts(t, func(t *testing.T, f *fixture, restart func()) {
+					q := f.q("q", cfg)
+					q.send("later", Message{Delay: time.Hour})
+					q.send("a")
+					_, err := q.EnqueueBatch(bg, messages("b", "c"))
+					require.ErrorIs(t, err, c.err)
+					restart()
+					assert.Equal(t, c.kept, f.q("q").listed(nil))
+					assert.Equal(t, c.dead, f.q("q").letters().listed(&ListOptions{Reason: MaxLen}))
+				})
+			})
+		}
+	}
+}
+
+func TestLimitsSpareWhatConsumersHoldOrReturn(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		q := f.q("q", QueueConfig{MaxLength: 1, MaxBytes: 4})
+		q.send("a")
+		a := q.expect("a")
+		q.send("b")
+		require.NoError(t, a.Requeue(bg, 0))
+		_, err := q.Enqueue(bg, Message{Body: []byte("never")})
+		require.ErrorIs(t, err, ErrTooLarge)
+		assert.Equal(t, []string{"a", "b"}, q.listed(nil))
+		q.send("c")
+		assert.Equal(t, []string{"a", "b"}, q.letters().drain())
+	})
+}
+
+func TestAllEvictionsShareTheCommitOfTheirEnqueue(t *testing.T) {
+	var armed atomic.Bool
+	var atFirstSync image
+	f := newFixture(t, func(o *Options) {
+		o.fs.Hook = func(op disk.Op, path string, do func() error) error {
+			if op == disk.OpSync && armed.CompareAndSwap(true, false) {
+				atFirstSync = readImage(t, filepath.Dir(filepath.Dir(path)))
+			}
+			return do()
+		}
+	})
+	const excess = 5 * stepSize
+	f.q("q").sendAll(append(slices.Repeat([]string{"old"}, excess), "kept")...)
+	q := f.q("q", QueueConfig{MaxLength: 2})
+	armed.Store(true)
+	q.send("new")
+	require.NoError(t, f.Close())
+
+	f.openAt(atFirstSync.write(t, t.TempDir()))
+	assert.Equal(t, []string{"kept", "new"}, f.q("q").listed(nil))
+	assert.Equal(t, excess, f.q("q").Dead().Stats().Total)
 }
 
 func TestDeclaringAgainUpdatesInPlace(t *testing.T) {

@@ -15,9 +15,8 @@ type schedule struct {
 	wallMoved time.Duration // elapsed when the wall clock last showed a new time
 
 	wakeUp, flushUp alarm
-	watchers        int      // blocked Receive calls and running Consume calls
-	behind          bool     // there is more timed work than an operation should do in passing
-	shedding        []*Queue // far over their limits, and evicting a step at a time
+	watchers        int  // blocked Receive calls and running Consume calls
+	behind          bool // there is more timed work than an operation should do in passing
 }
 
 const (
@@ -114,7 +113,7 @@ func (tx *txn) catchUp() {
 	}
 }
 
-// timedWork takes one step through the missed ack deadlines, the expiries and the shedding.
+// timedWork takes one step through the missed ack deadlines and the expiries.
 // It fails only if it can do nothing: on a full disk, a part of a step may fit.
 func (tx *txn) timedWork() error {
 	for done := range stepSize {
@@ -123,8 +122,6 @@ func (tx *txn) timedWork() error {
 			err = tx.try(func() error { return tx.timeOut(tx.leases[deadline.id()]) })
 		} else if expiry, ok := tx.expiries.first(); ok && expiry.at <= tx.now {
 			err = tx.try(func() error { return tx.expire(expiry.id()) })
-		} else if len(tx.shedding) > 0 {
-			err = tx.try(tx.shed)
 		} else {
 			tx.behind = false
 			return nil

@@ -25,7 +25,7 @@ type txn struct {
 	*Store
 	needs    durability // an operation may raise this
 	start    savepoint
-	trimming []overflow
+	trimming []*Queue
 }
 
 // An operation reads and changes the state. If it returns an error, its changes
@@ -66,7 +66,7 @@ func (s *Store) inspect(look func() error) error {
 	return look()
 }
 
-// errBehind means that an operation's answer depends on timed work that is overdue.
+// errBehind means that an operation's answer depends on expiries that are overdue.
 var errBehind = errors.New("timed work must catch up first")
 
 func (s *Store) transact(needs durability, op operation) error {
