@@ -233,6 +233,22 @@ func TestCallersShareAnFsync(t *testing.T) {
 	assert.LessOrEqual(t, syncs, 2)
 }
 
+func TestLargeMessagesDoNotPileUpInOneCommit(t *testing.T) {
+	const callers, size = 64, crowdedCommit / 2
+	f := newFixture(t)
+	q, body := f.q("q"), strings.Repeat("x", size)
+	var wg sync.WaitGroup
+	for range callers {
+		wg.Go(func() { q.send(body) })
+	}
+	wg.Wait()
+	for _, g := range f.segments.all() {
+		assert.Less(t, g.size, int64(defaultSegmentSize+crowdedCommit+2*size))
+	}
+	f.crash()
+	assert.Equal(t, callers, f.q("q").Stats().Ready)
+}
+
 func TestConsumeRidesOutFailingWrites(t *testing.T) {
 	g := &gate{op: disk.OpWrite}
 	inBubble(t, func(t *testing.T, f *fixture) {

@@ -160,8 +160,9 @@ func (s *Store) admit(ctx context.Context, size int64, op operation) (err error)
 			if s.full.Load() {
 				return errorf(ErrDiskFull, "there is no room for new messages in %s", s.dir)
 			}
-			tx.open.admits = true
-			tx.open.grow(int(size + size/8))
+			if err := tx.expect(size); err != nil {
+				return err
+			}
 			return op(tx)
 		})
 		if !errors.Is(err, ErrDiskFull) {
