@@ -127,7 +127,7 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 
 // sweep takes one step in dropping the messages of purged and deleted queues.
 func (tx *txn) sweep() {
-	budget := 4 * stepSize // dropping reads nothing, so it can go faster than other bulk work
+	budget := stepSize
 	for b := range tx.abandoned {
 		for ; budget > 0; budget-- {
 			m, ok := b.head()

@@ -3,6 +3,7 @@ package dueq
 import (
 	"cmp"
 	"math"
+	"runtime"
 	"time"
 )
 
@@ -150,6 +151,7 @@ func (s *Store) runScheduler() {
 			return nil
 		})
 		err = cmp.Or(err, failure)
+		runtime.Gosched() // or the next step would take the lock before those who wait for it have woken
 		s.prefetch(next)
 		if err != nil && !s.pauseAfter("timed work", err) {
 			return
