@@ -3,6 +3,7 @@ package dueq
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -26,6 +27,12 @@ const (
 	benchCallers = 64
 	benchBatch   = 1000
 )
+
+// There are some two hundred benchmarks. With a second each, few would run them. -benchtime overrides this.
+func init() {
+	testing.Init()
+	_ = flag.Set("test.benchtime", "250ms") // Init has defined it
+}
 
 var bodySizes = []int{16, 256, 4 << 10, 1 << 20}
 
@@ -82,12 +89,13 @@ func (m maker) with(edit func(*Message, int)) maker {
 }
 
 func randomDelay(m *Message, _ int) { m.Delay = time.Hour + rand.N(23*time.Hour) }
+func addHeaders(m *Message, _ int)  { m.Headers = headers }
 func uniqueKey(m *Message, i int)   { m.Key = "order-" + strconv.Itoa(i) }
 
 var (
 	ready       = dueNow(benchBody)
 	farFuture   = ready.with(randomDelay)
-	withHeaders = ready.with(func(m *Message, _ int) { m.Headers = headers })
+	withHeaders = ready.with(addHeaders)
 	headers     = map[string]string{"content-type": "application/json", "traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}
 )
 
@@ -159,17 +167,17 @@ func eachBody(b *testing.B, run func(b *testing.B, message maker)) {
 }
 
 func BenchmarkEnqueue(b *testing.B) {
-	for _, callers := range []int{1, benchCallers} {
-		b.Run(fmt.Sprint("callers=", callers), func(b *testing.B) {
+	run := func(name string, opts Options, callers int) {
+		b.Run(fmt.Sprint(name, callers), func(b *testing.B) {
 			eachBody(b, func(b *testing.B, message maker) {
-				bb := newBench(b, Options{}, nil)
+				bb := newBench(b, opts, nil)
 				bb.timed(func() { bb.enqueueInto([]*Queue{bb.queue}, callers, message.with(randomDelay)) })
 			})
 		})
-		b.Run(fmt.Sprint("SyncEvery/callers=", callers), func(b *testing.B) {
-			bb := newBench(b, Options{Sync: SyncEvery(100 * time.Millisecond)}, nil)
-			bb.timed(func() { bb.enqueueInto([]*Queue{bb.queue}, callers, farFuture) })
-		})
+	}
+	for _, callers := range []int{1, benchCallers} {
+		run("callers=", Options{}, callers)
+		run("SyncEvery/callers=", Options{Sync: SyncEvery(100 * time.Millisecond)}, callers)
 	}
 }
 
@@ -219,15 +227,24 @@ func BenchmarkOperations(b *testing.B) {
 
 // BenchmarkBodies times the operations that read or write a whole message, with other messages than BenchmarkOperations.
 func BenchmarkBodies(b *testing.B) {
-	const backlog = 100
-	names := []string{"Ack", "Nack", "Reject", "Replace", "Get, Reschedule and Cancel", "Evict", "Enqueue and expire", "Publish to 10", "List"}
+	names := []string{
+		"Ack", "Nack", "Reject", "Reject and Redrive", "Replace", "Get, Reschedule and Cancel", "Evict",
+		"Enqueue and expire", "Publish to 1 of 10000", "Publish to 10", "List",
+	}
+	others := func(op benchOperation) bool { return !slices.Contains(names, op.name) }
 	for _, c := range []struct {
 		name    string
 		message maker
-	}{{"16B", dueNow(16)}, {"1048576B", dueNow(1 << 20)}, {"headers", withHeaders}} {
-		b.Run(c.name, func(b *testing.B) {
-			others := func(op benchOperation) bool { return !slices.Contains(names, op.name) }
-			runOperations(b, backlog, c.message, slices.DeleteFunc(operations(backlog, c.message), others))
+		backlog int
+	}{
+		{"16B", dueNow(16), 100},
+		{"16B", dueNow(16), backlogs()[1]},
+		{"headers", withHeaders, 100},
+		{"4096B and headers", dueNow(4 << 10).with(addHeaders), backlogs()[1] / 10},
+		{"1048576B", dueNow(1 << 20), 100},
+	} {
+		b.Run(fmt.Sprintf("%s/backlog=%d", c.name, c.backlog), func(b *testing.B) {
+			runOperations(b, c.backlog, c.message, slices.DeleteFunc(operations(c.backlog, c.message), others))
 		})
 	}
 }

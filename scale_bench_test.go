@@ -110,11 +110,19 @@ func (b *bench) reopen() {
 }
 
 func BenchmarkBackup(b *testing.B) {
-	eachBacklog(b, func(b *bench, _ int) {
-		for b.Loop() {
-			b.check(b.store.Backup(bg, io.Discard))
-		}
+	eachBacklog(b, func(b *bench, _ int) { b.backUp() })
+	eachBody(b, func(b *testing.B, message maker) {
+		bb := newBench(b, Options{}, nil)
+		bb.load(bb.queue, min(100_000, 64<<20/len(message(0).Body)), message)
+		b.SetBytes(bb.queue.Stats().Bytes)
+		bb.backUp()
 	})
+}
+
+func (b *bench) backUp() {
+	for b.Loop() {
+		b.check(b.store.Backup(bg, io.Discard))
+	}
 }
 
 // once reports figures that were measured a single time, because setting up takes far longer.
@@ -219,28 +227,32 @@ func BenchmarkStalls(b *testing.B) {
 			time.Sleep(time.Millisecond)
 		}
 	}
+	fill := func() { shared.load(q, n-q.Stats().Total, farFuture) }
 	for _, phase := range []struct {
-		name string
-		run  func()
+		name       string
+		setUp, run func()
 	}{
-		{"load and checkpoint", func() { shared.load(q, n, farFuture) }},
-		{"fall due", func() {
+		{name: "load and checkpoint", run: fill},
+		{name: "fall due", run: func() {
 			step(25 * time.Hour)
 			until(func() bool { return q.Stats().Ready == n })
 			time.Sleep(100 * time.Millisecond)
 		}},
-		{"expire", func() {
+		{name: "expire", run: func() {
 			step(100 * time.Hour)
 			until(func() bool { return q.Dead().Stats().Total == n })
 		}},
-		{"redrive", func() { shared.check(errorOf(q.Dead().RedriveAll(bg, nil))) }},
-		{"drain and compact", func() { shared.drain(q, n/2, benchCallers) }},
-		{"purge", func() {
-			shared.load(q, n/2, farFuture)
+		{name: "redrive", run: func() { shared.check(errorOf(q.Dead().RedriveAll(bg, nil))) }},
+		{name: "drain and compact", run: func() { shared.drain(q, n/2, benchCallers) }},
+		{name: "purge", setUp: fill, run: func() {
 			shared.check(errorOf(q.Purge(bg)))
 			until(func() bool { return dirSize(b, shared.store.dir) < 64e6 })
 		}},
+		{name: "evict", setUp: fill, run: func() { shared.load(shared.declare("q", &QueueConfig{MaxLength: 1}), 1, ready) }},
 	} {
+		if phase.setUp != nil {
+			phase.setUp()
+		}
 		var done atomic.Bool
 		go func() {
 			phase.run()
