@@ -42,13 +42,16 @@ type look struct {
 // calmTime is how long the compactor waits to see whether a burst is over.
 const calmTime = 250 * time.Millisecond
 
+// drainTime allows for ten million messages in random order, on a slow machine.
+const drainTime = 5 * time.Minute
+
 // draining reports whether, since the last look, the store has been emptying
-// at a rate that leaves nothing within a minute. Then copying is a waste, and
+// at a rate that leaves nothing within drainTime. Then copying is a waste, and
 // waiting costs next to no space.
 func (s *Store) draining() bool {
 	last := s.lastLook
 	s.lastLook = look{s.elapsed, s.liveBytes, s.written}
-	shrunk, share := last.live-s.liveBytes, max(s.elapsed-last.elapsed, calmTime).Minutes()
+	shrunk, share := last.live-s.liveBytes, float64(max(s.elapsed-last.elapsed, calmTime))/float64(drainTime)
 	return float64(shrunk) > float64(s.liveBytes)*share && s.written-last.written < shrunk/2
 }
 

@@ -74,6 +74,23 @@ func TestDiskStaysWithinTwiceTheLiveData(t *testing.T) {
 	}, smallSegments, noSyncs)
 }
 
+func TestABacklogThatIsDrainingIsNotCopied(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture) {
+		const n, size, gap = 2000, 1000, 70 * time.Millisecond
+		q := f.q("q")
+		for _, place := range seeded(baseSeed(t)).Perm(n) {
+			q.send(strings.Repeat("x", size), Message{Delay: time.Duration(place) * gap})
+		}
+		before := f.segments.all()
+		stop := q.consume(ConsumeOptions{}, ackAll)
+		pass(n * gap)
+		require.NoError(t, stop())
+		after := f.segments.all()
+		assert.Zero(t, q.Stats().Total)
+		assert.Less(t, after[len(after)-1].end()-before[len(before)-1].end(), int64(n*size*2/5))
+	}, noSyncs, func(o *Options) { o.segmentSize = 16 << 10 })
+}
+
 func TestReadersFollowAMessageThatCompactionMoves(t *testing.T) {
 	inBubble(t, func(t *testing.T, f *fixture) {
 		q := f.q("q")

@@ -90,7 +90,7 @@ func (s *Store) reclaim(victims []victim) (freed int64, err error) {
 			continue
 		}
 		if failure == nil {
-			failure = s.deleteSegment(v.segment)
+			failure = s.deleteSegment(v)
 		}
 		if failure == nil {
 			freed += v.size - v.live
@@ -100,7 +100,8 @@ func (s *Store) reclaim(victims []victim) (freed int64, err error) {
 	return freed, err
 }
 
-func (s *Store) deleteSegment(g segment) error {
+func (s *Store) deleteSegment(v victim) error {
+	g := v.segment
 	s.segments.forget(g)
 	if err := s.opts.fs.Remove(s.segments.path(g.index)); err != nil {
 		s.segments.update(g) // for the next pass
@@ -108,6 +109,7 @@ func (s *Store) deleteSegment(g segment) error {
 	}
 	s.mu.Lock()
 	s.logBytes -= g.size
+	s.lastLook.written += v.live // or these copies would pass for new messages, and call for more copies
 	s.mu.Unlock()
 	if s.full.Load() {
 		_ = s.reserve.Grow(s.currentTarget()) // as far as it goes, before someone else takes the space
