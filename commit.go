@@ -18,13 +18,15 @@ import (
 // Invariants:
 //   - The state is the log, then the commit being written, then the open one.
 //   - If a write fails, both of those commits are taken back, newest first.
-//   - Locks are taken in the order syncMu, writeMu, mu. Nothing is written or
-//     synced under mu.
+//   - Locks are taken in the order largeMu, syncMu, writeMu, mu. Nothing is
+//     written or synced under mu.
 //   - synced <= written, and a message is delivered only if its blocks lie
 //     before index.visible, which follows synced (written, under SyncEvery).
 type pipeline struct {
 	open    *commit
 	writing *commit // or nil
+
+	largeMu sync.Mutex // the line in which large arrivals wait
 
 	writeMu sync.Mutex
 	written int64 // log positions
@@ -101,6 +103,24 @@ type ticket struct {
 func (s *Store) openCommit(position int64) {
 	s.open = &commit{position: position, firstID: s.nextID, buffers: commitBuffers.Get().(*buffers)}
 	s.open.frame = beginFrame(s.open.frame)
+}
+
+const largeArrival, crowdedCommit = 8 << 10, 1 << 20
+
+// lineUp waits until the open commit can take size bytes of new messages, and keeps other large
+// ones back until leave is called. Or many callers would fill buffers of any size, and hold up the rest.
+func (s *Store) lineUp(size int64) (leave func()) {
+	if size < largeArrival {
+		return func() {}
+	}
+	s.largeMu.Lock()
+	s.mu.Lock()
+	c, crowded := s.open, len(s.open.frame) >= crowdedCommit
+	s.mu.Unlock()
+	if crowded {
+		s.write(c) // a failed write is its own callers' concern
+	}
+	return sync.OnceFunc(s.largeMu.Unlock)
 }
 
 // join returns the ticket for the state as it is now.

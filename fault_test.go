@@ -249,6 +249,23 @@ func TestLargeMessagesDoNotPileUpInOneCommit(t *testing.T) {
 	assert.Equal(t, callers, f.q("q").Stats().Ready)
 }
 
+func TestALargeMessageIsNotInDoubtForTheCommitThatItWaitedFor(t *testing.T) {
+	g := &gate{op: disk.OpSyncDir}
+	f := newFixture(t, g.install)
+	q := f.q("q")
+	q.send("sets IDs aside")
+	f.syncMu.Lock() // as an fsync would
+	first := make(chan error)
+	go func() { first <- errorOf(q.Enqueue(bg, Message{Body: make([]byte, defaultSegmentSize)})) }()
+	require.Eventually(t, func() bool { return q.Stats().Total == 2 }, time.Minute, time.Millisecond)
+	g.set(func() error { return syscall.EIO })
+	_, err := q.Enqueue(bg, Message{Body: make([]byte, largeArrival)})
+	f.syncMu.Unlock()
+	assert.ErrorIs(t, err, syscall.EIO)
+	assert.NotErrorIs(t, err, ErrOutcomeUnknown)
+	assert.ErrorIs(t, <-first, ErrOutcomeUnknown)
+}
+
 func TestConsumeRidesOutFailingWrites(t *testing.T) {
 	g := &gate{op: disk.OpWrite}
 	inBubble(t, func(t *testing.T, f *fixture) {

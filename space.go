@@ -156,16 +156,16 @@ func (s *Store) admit(ctx context.Context, size int64, op operation) (err error)
 		if s.full.Load() && ctx.Err() == nil {
 			s.makeRoom(size)
 		}
+		leave := s.lineUp(size)
 		err = s.update(ctx, func(tx *txn) error {
-			if s.full.Load() {
+			if leave(); s.full.Load() {
 				return errorf(ErrDiskFull, "there is no room for new messages in %s", s.dir)
 			}
-			if err := tx.expect(size); err != nil {
-				return err
-			}
+			tx.open.admits = true
+			tx.open.grow(int(size + size/8))
 			return op(tx)
 		})
-		if !errors.Is(err, ErrDiskFull) {
+		if leave(); !errors.Is(err, ErrDiskFull) {
 			break
 		}
 	}

@@ -69,9 +69,6 @@ func (s *Store) inspect(look func() error) error {
 // errBehind means that an operation's answer depends on expiries that are overdue.
 var errBehind = errors.New("timed work must catch up first")
 
-// errCrowded means that an operation is to be run again once the open commit is written.
-var errCrowded = errors.New("the open commit must be written first")
-
 func (s *Store) transact(needs durability, op operation) error {
 	for failures := 0; ; {
 		s.mu.Lock()
@@ -85,12 +82,12 @@ func (s *Store) transact(needs durability, op operation) error {
 			if failures++; failures == writeTries || errors.Is(err, ErrOutcomeUnknown) {
 				return err
 			}
-		case answer == errBehind: //nolint:errorlint // never wrapped
+		case answer != errBehind: //nolint:errorlint // never wrapped
+			return answer
+		default:
 			if err := s.transact(ownWritten, (*txn).timedWork); err != nil {
 				return err
 			}
-		case answer != errCrowded: //nolint:errorlint // never wrapped
-			return answer
 		}
 	}
 }
@@ -119,20 +116,6 @@ func (s *Store) refusal() error {
 		return errorf(ErrInvalid, "the store was opened read-only")
 	}
 	return s.failure
-}
-
-const largeArrival, crowdedCommit = 8 << 10, 1 << 20
-
-// expect readies the open commit for about size bytes of new messages. Large ones wait for
-// a crowded commit to go, or many callers would fill buffers of any size and hold up the rest.
-func (tx *txn) expect(size int64) error {
-	if size >= largeArrival && len(tx.open.frame) >= crowdedCommit {
-		tx.needs = allWritten
-		return errCrowded
-	}
-	tx.open.admits = true
-	tx.open.grow(int(size + size/8))
-	return nil
 }
 
 // A savepoint is a point in the open commit.
