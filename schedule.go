@@ -138,6 +138,7 @@ func (tx *txn) timedWork() error {
 }
 
 func (s *Store) runScheduler() {
+	var nextYield time.Time
 	for s.sleep(s.wakeUp.timer) {
 		var next []entry
 		var failure error
@@ -151,12 +152,23 @@ func (s *Store) runScheduler() {
 			return nil
 		})
 		err = cmp.Or(err, failure)
-		runtime.Gosched() // or the next step would take the lock before those who wait for it have woken
+		nextYield = giveWay(nextYield)
 		s.prefetch(next)
 		if err != nil && !s.pauseAfter("timed work", err) {
 			return
 		}
 	}
+}
+
+// giveWay lets those who wait for the lock wake, or the next step would take it first. In a busy
+// process that takes long, so it does nothing before a time, and returns the next such time.
+func giveWay(notBefore time.Time) time.Time {
+	start := time.Now()
+	if start.Before(notBefore) {
+		return notBefore
+	}
+	runtime.Gosched()
+	return time.Now().Add(4 * time.Since(start))
 }
 
 func (tx *txn) nextToExpire() (next []entry) {
