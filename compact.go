@@ -26,8 +26,10 @@ type compactor struct {
 
 	lastLook  look  // at the last pass
 	lookAgain alarm // for work that waits until things calm down
-	postponed bool  // the last pass left copying for later
 	quietAt   int64 // written, when lookAgain last went off
+
+	postponed   bool          // the last pass left copying for later
+	postponedAt time.Duration // elapsed
 
 	compacting sync.Mutex // held for a pass, and taken before any other lock
 	roomLeft   int64      // by the last pass; guarded by compacting
@@ -42,7 +44,7 @@ type look struct {
 // calmTime is how long the compactor waits to see whether a burst is over.
 const calmTime = 250 * time.Millisecond
 
-// drainTime allows for ten million messages in random order, on a slow machine.
+// drainTime bounds how long copying is put off. It allows for ten million messages in random order, on a slow machine.
 const drainTime = 5 * time.Minute
 
 // draining reports whether, since the last look, the store has been emptying
@@ -85,7 +87,8 @@ func (s *Store) checkpointDue(quiet bool) bool {
 func (s *Store) considerCompaction() {
 	if s.reclaimDue() || s.checkpointDue(false) {
 		signal(s.compactionDue)
-	} else if s.postponed || s.checkpointDue(true) {
+	}
+	if s.postponed || s.checkpointDue(true) {
 		s.lookAgain.within(s.elapsed, calmTime)
 	}
 }
@@ -113,7 +116,7 @@ func (s *Store) takeAnotherLook() (quiet bool) {
 	defer s.mu.Unlock()
 	s.observe()
 	quiet, s.quietAt, s.lookAgain.at = s.quietAt == s.written, s.written, forever
-	if s.postponed && !s.draining() {
+	if s.postponed && (!s.draining() || s.elapsed-s.postponedAt > drainTime) {
 		s.postponed, s.garbageLeft = false, 0
 	}
 	s.considerCompaction()
@@ -131,7 +134,7 @@ func (s *Store) compact(quiet bool) error {
 	reclaim, checkpoint, damaged, full := s.reclaimDue(), s.checkpointDue(quiet), s.damaged, s.full.Load()
 	before, excess := s.garbage(), s.garbage()-s.garbageAllowed()*3/4
 	if (reclaim || checkpoint) && !s.postponed {
-		s.postponed = s.draining()
+		s.postponed, s.postponedAt = s.draining(), s.elapsed
 	}
 	if full {
 		excess = before

@@ -3,6 +3,7 @@ package dueq
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -74,21 +75,44 @@ func TestDiskStaysWithinTwiceTheLiveData(t *testing.T) {
 	}, smallSegments, noSyncs)
 }
 
-func TestABacklogThatIsDrainingIsNotCopied(t *testing.T) {
+// drainScattered drains n messages in an order unrelated to the log's, and calls check once that has begun.
+func drainScattered(t *testing.T, n, size int, delay func(place int) time.Duration, check func(*testing.T, *fixture)) {
 	inBubble(t, func(t *testing.T, f *fixture) {
-		const n, size, gap = 2000, 1000, 70 * time.Millisecond
 		q := f.q("q")
 		for _, place := range seeded(baseSeed(t)).Perm(n) {
-			q.send(strings.Repeat("x", size), Message{Delay: time.Duration(place) * gap})
+			q.send(strings.Repeat("x", size), Message{Delay: delay(place)})
 		}
-		before := f.segments.all()
 		stop := q.consume(ConsumeOptions{}, ackAll)
-		pass(n * gap)
+		check(t, f)
 		require.NoError(t, stop())
-		after := f.segments.all()
-		assert.Zero(t, q.Stats().Total)
-		assert.Less(t, after[len(after)-1].end()-before[len(before)-1].end(), int64(n*size*2/5))
 	}, noSyncs, func(o *Options) { o.segmentSize = 16 << 10 })
+}
+
+func TestABacklogThatIsDrainingIsNotCopied(t *testing.T) {
+	const n, size, gap = 2000, 1000, 70 * time.Millisecond
+	drainScattered(t, n, size, func(place int) time.Duration { return time.Duration(place) * gap }, func(t *testing.T, f *fixture) {
+		logEnd := func() int64 {
+			all := f.segments.all()
+			return all[len(all)-1].end()
+		}
+		before := logEnd()
+		pass(n * gap)
+		assert.Zero(t, f.q("q").Stats().Total)
+		assert.Less(t, logEnd()-before, int64(n*size*2/5))
+	})
+}
+
+func TestADrainThatTapersOffIsCopiedInTheEnd(t *testing.T) {
+	const n, size, halfLife = 20_000, 200, drainTime / 3
+	tapering := func(place int) time.Duration { return time.Duration(math.Log2(n/float64(n-place)) * float64(halfLife)) }
+	drainScattered(t, n, size, tapering, func(t *testing.T, f *fixture) {
+		least := int64(never)
+		for range 45 {
+			pass(10 * time.Second)
+			least = min(least, dirSize(t, f.dir))
+		}
+		assert.Less(t, least, int64(n*size*3/4))
+	})
 }
 
 func TestReadersFollowAMessageThatCompactionMoves(t *testing.T) {
